@@ -1,0 +1,64 @@
+"""Argument checks whose messages name the argument and the remedy."""
+
+import importlib
+import numbers
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+def require_params(params: T | None, owner: str) -> T:
+    """Returns ``params``, which optax lets a caller leave out."""
+    if params is None:
+        raise ValueError(f"{owner} needs the parameters: call `tx.update(grads, state, params)`.")
+    return params
+
+
+def require_value_fn(value_fn: T | None, owner: str) -> T:
+    """Returns ``value_fn``, the extra argument that carries the loss to a transformation."""
+    if not callable(value_fn):
+        raise ValueError(
+            f"{owner} needs `value_fn`, this step's loss as a function of the parameters: call "
+            "`tx.update(grads, state, params, value_fn=lambda p: loss(p, batch))`. "
+            "`nnx.Optimizer.update` forwards it; Flax's `TrainState.apply_gradients` does not."
+        )
+    return value_fn
+
+
+def check_number(name: str, value: Any, holds: Callable[[float], bool], expected: str) -> None:
+    """Checks a hyper-parameter if it is concrete; schedules and traced values pass."""
+    if callable(value) or isinstance(value, jax.core.Tracer):
+        return
+    try:
+        valid = holds(float(value))
+    except (TypeError, ValueError):
+        valid = False
+    if not valid or isinstance(value, str):
+        raise ValueError(f"`{name}` must be {expected}; got {value!r}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Checks an integer that sets a shape or a loop length, and so cannot be traced."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        hint = (
+            f" Under `optax.inject_hyperparams`, pass `static_args={name!r}`."
+            if isinstance(value, jax.Array)
+            else ""
+        )
+        raise ValueError(f"`{name}` must be an integer of at least {minimum}; got {value!r}.{hint}")
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Imports an optional dependency, or says in one line which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is not installed: install lossax with its `{extra}` extra, "
+            f'as in `pip install ".[{extra}]"`.',
+            name=error.name,
+        ) from None

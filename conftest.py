@@ -1,0 +1,29 @@
+"""Settings shared by the tests and the doctests."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The references are exact, so a GPU must not multiply in TensorFloat-32.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+hypothesis.settings.register_profile(
+    "quick", max_examples=20, deadline=None, derandomize=True, database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real data sets; tests that need it are skipped without it."""
+    folder = Path(os.environ.get("LOSSAX_DATA_DIR", Path(__file__).parent / "../shared/data"))
+    if not (folder / "mnist.npz").exists():
+        pytest.skip("set LOSSAX_DATA_DIR to a folder with mnist.npz")
+    return folder
