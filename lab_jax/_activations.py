@@ -1,0 +1,33 @@
+"""The binary activation."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+@jax.custom_jvp
+def sign(x: ArrayLike) -> jax.Array:
+    """Returns +1 where ``x >= 0`` and -1 elsewhere, with a straight-through gradient.
+
+    Both zeros give +1, so there is never a third value; only NaN stays NaN. The derivative is 1
+    where ``|x| <= 1`` and 0 elsewhere. With :func:`lab`, :func:`bwn` or :func:`binary_connect`
+    weights, this activation gives the methods called LAB2, XNOR and BNN.
+
+    Examples:
+        >>> x = jnp.array([-2.0, -1.0, -0.0, 1.0, 2.0])
+        >>> sign(x).tolist()
+        [-1.0, -1.0, 1.0, 1.0, 1.0]
+        >>> jax.grad(lambda x: sign(x).sum())(x).tolist()
+        [0.0, 1.0, 1.0, 1.0, 0.0]
+    """
+    x = jnp.asarray(x)
+    # Only NaN fails both comparisons; passing it on keeps a diverged run from looking healthy.
+    return jnp.where(x >= 0, 1, jnp.where(x < 0, -1, x))
+
+
+@sign.defjvp
+def _straight_through(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    return sign(x), jnp.where(jnp.abs(x) <= 1, tangent, 0)
