@@ -1,0 +1,1 @@
+"""Experiments, timings and the `lossax` command. Installed as ``lossax_benchmarks``."""

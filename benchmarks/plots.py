@@ -1,0 +1,38 @@
+"""The kinds of picture that several experiments draw."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .training import Result
+
+_AXIS_NAMES = {"seconds": "seconds of training", "batch_loss": "loss on the training batches"}
+
+
+def curves(
+    ax: Any,
+    results: Mapping[str, Sequence[Result]],
+    y: str,
+    x: str = "epoch",
+    *,
+    ylabel: str | None = None,
+    log: bool = False,
+    legend: bool = True,
+) -> None:
+    """Draws each arm's mean over its seeds, from epoch 1 on, in a band from lowest to highest."""
+    for index, (name, seeds) in enumerate(results.items()):
+        style = {"color": f"C{index % 10}", "linestyle": "-" if index < 10 else "--"}
+        finished = [result for result in seeds if not result.diverged]
+        if not finished:
+            ax.plot([], [], label=f"{name} (diverged)", **style)
+            continue
+        across = np.mean([result.column(x)[1:] for result in finished], axis=0)
+        values = np.array([result.column(y)[1:] for result in finished])
+        ax.plot(across, values.mean(0), label=name, **style)
+        ax.fill_between(across, values.min(0), values.max(0), alpha=0.15, lw=0, **style)
+    ax.set(xlabel=_AXIS_NAMES.get(x, x), ylabel=ylabel or _AXIS_NAMES.get(y, y.replace("_", " ")))
+    if log:
+        ax.set_yscale("log")
+    if legend:
+        ax.legend()
