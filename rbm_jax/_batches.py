@@ -1,0 +1,95 @@
+"""Cutting an array, or an iterable of batches, into chunks of one shape for the compiled loop."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+import jax
+import numpy as np
+
+from _lossax.checks import check_count
+from rbm_jax._layer import Layer
+from rbm_jax._units import check_values
+
+_CHUNK_VALUES = 2**22  # Bounds the copy of the data that is in flight: 16 MB in float32.
+_CHUNK_BATCHES = 50  # Enough to hide the cost of a call.
+_SAMPLE_VALUES = 2**22  # For the first biases: over 5,000 MNIST digits.
+
+Chunk = tuple[Any, int]  # Stacked batches, and how many of them are not padding.
+
+
+def _chunk_length(batch_values: int) -> int:
+    return max(1, min(_CHUNK_BATCHES, _CHUNK_VALUES // batch_values))
+
+
+def _checked(layer: Layer, examples: Any) -> Any:
+    """Leaves the examples where they are, so that a memory map is never read whole into memory."""
+    examples = examples if isinstance(examples, jax.Array) else np.asarray(examples)
+    shape = layer.batched_shape(examples.shape, "data")
+    if len(shape) != len(layer.visible_shape) + 1 or not shape[0]:
+        raise ValueError(
+            f"`data` must be an array of one or more examples of shape {layer.visible_shape}, or "
+            f"an iterable of such arrays; got an array of shape {examples.shape}."
+        )
+    check_values("data", examples, layer.visible)
+    return examples
+
+
+class ArrayBatches:
+    """An array, shuffled anew in each epoch. The last batch is filled from the epoch's start."""
+
+    def __init__(self, layer: Layer, data: Any, batch_size: int, seed: list[int]):
+        check_count("batch_size", batch_size)
+        self.data, self.seed = _checked(layer, data), seed
+        self.batch_size = min(batch_size, len(self.data))
+        self.steps: int | None = math.ceil(len(self.data) / self.batch_size)
+
+    def sample(self) -> Any:
+        """Examples from all over the data, at least a batch of them."""
+        count = max(self.batch_size, _SAMPLE_VALUES // math.prod(self.data.shape[1:]))
+        return self.data[np.random.default_rng(self.seed).permutation(len(self.data))[:count]]
+
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
+        order = np.random.default_rng([*self.seed, epoch + 1]).permutation(len(self.data))
+        length = _chunk_length(self.batch_size * math.prod(self.data.shape[1:]))
+        offsets = np.arange(length * self.batch_size).reshape(length, -1)
+        for start in range(0, len(order), offsets.size):
+            count = min(length, math.ceil((len(order) - start) / self.batch_size))
+            yield self.data[order.take(start + offsets, mode="wrap")], count
+
+
+class IterableBatches:
+    """Batches as the user gives them, in their order and of their sizes."""
+
+    def __init__(self, layer: Layer, data: Iterable[Any], passes: int):
+        if not isinstance(data, Iterable):
+            raise TypeError(f"`data` must be an array or an iterable of batches; got {data!r}.")
+        batches = iter(data)
+        if batches is data and passes > 1:
+            raise ValueError(
+                f"`data` is an iterator, which can be read only once, but training needs {passes} "
+                "passes. Pass a list, or an object whose `__iter__` starts afresh."
+            )
+        first = next(batches, None)
+        if first is None:
+            raise ValueError("`data` holds no batches.")
+        self.layer, self.first = layer, _checked(layer, first)
+        self.data = itertools.chain([first], batches) if batches is data else data
+        self.batch_size = len(self.first)
+        self.steps = len(data) if isinstance(data, Sized) else None
+
+    def sample(self) -> Any:
+        return self.first
+
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
+        checked = (_checked(self.layer, batch) for batch in self.data)
+        for shape, alike in itertools.groupby(checked, key=np.shape):
+            length = _chunk_length(math.prod(shape))
+            # Copy at once: a loader may reuse its buffer for the next batch.
+            while group := [batch.copy() for batch in itertools.islice(alike, length)]:
+                padded = group + group[-1:] * (length - len(group))
+                yield group[0].__array_namespace__().stack(padded), len(group)
+
+
+Batches = ArrayBatches | IterableBatches

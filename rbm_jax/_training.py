@@ -1,0 +1,180 @@
+"""The compiled part of `fit`: one update, and a run of them."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from _lossax.trees import wide_dtype
+from rbm_jax._layer import Layer
+from rbm_jax._loss import summed_loss
+from rbm_jax._samplers import Sampler
+from rbm_jax._stack import Stack, inputs_of
+from rbm_jax._units import as_float
+
+Params = dict[str, jax.Array]
+
+_OFFSET_RATE = 0.01  # How fast the centering offsets follow the data.
+
+
+class Offsets(NamedTuple):
+    """Running means of a layer's inputs and hidden means, shaped like one example of each."""
+
+    visible: jax.Array
+    hidden: jax.Array
+
+
+class TrainState(NamedTuple):
+    """All that a run needs to carry on. Each tuple has an entry for each layer in training."""
+
+    params: tuple[Params, ...]  # In float32 or wider, so that small steps are not rounded away.
+    opt_state: optax.OptState
+    chains: tuple[Any, ...]
+    offsets: tuple[Offsets, ...]
+    count: jax.Array  # Updates so far, int32. It stops at the first that is not finite.
+
+
+def params_of(layer: Layer) -> Params:
+    """A layer's parameters as a plain dictionary."""
+    return nnx.to_pure_dict(nnx.state(layer))
+
+
+def centered_gradient(layer: Layer, offsets: Offsets, grads: Params) -> Params:
+    """The gradient in coordinates where the energy sees ``v`` and ``h`` minus their means."""
+    _, transpose = jax.vjp(functools.partial(_bias_shifts, layer, offsets), grads["kernel"])
+    (shift,) = transpose({name: grads[name] for name in ("visible_bias", "hidden_bias")})
+    return grads | {"kernel": grads["kernel"] - shift}
+
+
+def uncentered_step(layer: Layer, offsets: Offsets, step: Params) -> Params:
+    """Takes a step in centered coordinates back to the plain parameters."""
+    shifts = _bias_shifts(layer, offsets, step["kernel"])
+    return step | {name: step[name] - shift for name, shift in shifts.items()}
+
+
+def _bias_shifts(layer: Layer, offsets: Offsets, kernel: jax.Array) -> Params:
+    # Positions share a convolution's bias, so it takes their mean shift. Any linear change of
+    # coordinates leaves the optimum where it is.
+    return {
+        "visible_bias": layer.per_channel_mean(layer.down(offsets.hidden, kernel)),
+        "hidden_bias": layer.per_channel_mean(layer.up(offsets.visible, kernel)),
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class Trainer:
+    """What is static about a run. Equal trainers share their compiled programs.
+
+    Its methods take ``below``, the frozen layers under those in training.
+    """
+
+    graphs: tuple[nnx.GraphDef, ...]
+    coupling: float
+    sampler: Sampler
+    optimizer: optax.GradientTransformation
+    centering: bool
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def init(
+        self, params: tuple[Params, ...], below: tuple[Layer, ...], v: jax.Array, key: jax.Array
+    ) -> TrainState:
+        """The first state, given a batch."""
+        params = jax.tree.map(lambda p: jnp.array(p, wide_dtype(p)), params)
+        layers = self.layers(params)
+        inputs = self._inputs(layers, below, v)
+        return TrainState(
+            params=params,
+            opt_state=self.optimizer.init(params),
+            chains=self.sampler.init(Stack(*layers), inputs[0], key),
+            offsets=tuple(map(_batch_means, layers, inputs)),
+            count=jnp.zeros((), jnp.int32),
+        )
+
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+    def run(
+        self,
+        state: TrainState,
+        below: tuple[Layer, ...],
+        batches: jax.Array,
+        rates: jax.Array,
+        count: int,
+        key: jax.Array,
+    ) -> tuple[TrainState, jax.Array]:
+        """Trains on the first ``count`` batches, and returns the sum of their losses too.
+
+        Each update is scaled by its entry in ``rates``. The trip count is traced, so one
+        program serves chunks of every length.
+        """
+
+        def body(i: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
+            state, loss = self.step(carry[0], below, batches[i], rates[i], key)
+            total = carry[1] + loss.astype(jnp.float32)
+            return state._replace(count=state.count + jnp.isfinite(total)), total
+
+        return jax.lax.fori_loop(0, count, body, (state, jnp.zeros((), jnp.float32)))
+
+    def step(
+        self,
+        state: TrainState,
+        below: tuple[Layer, ...],
+        v: jax.Array,
+        rate: jax.Array,
+        key: jax.Array,
+    ) -> tuple[TrainState, jax.Array]:
+        """One update, and the loss before it."""
+        layers = self.layers(state.params)
+        inputs = self._inputs(layers, below, v)
+        key = jax.random.fold_in(key, state.count)
+        negatives, chains = self.sampler.step(Stack(*layers), inputs[0], key, state.chains)
+
+        def value_fn(params: tuple[Params, ...]) -> jax.Array:
+            layers = self.layers(params)
+            return summed_loss(layers, inputs_of(layers, inputs[0], self.coupling), negatives)
+
+        loss, grads = jax.value_and_grad(value_fn)(state.params)
+        offsets = state.offsets
+        if self.centering:
+            means = tuple(map(_batch_means, layers, inputs))
+            offsets = optax.incremental_update(means, offsets, _OFFSET_RATE)
+            grads = tuple(map(centered_gradient, layers, offsets, grads))
+        updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
+            grads, state.opt_state, state.params, value_fn=value_fn
+        )
+        updates = optax.tree.scale(rate, updates)
+        if self.centering:
+            updates = tuple(map(uncentered_step, layers, offsets, updates))
+        params = optax.apply_updates(state.params, updates)
+        return TrainState(params, opt_state, chains, offsets, state.count), loss
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def measure(
+        self, params: tuple[Params, ...], below: tuple[Layer, ...], v: jax.Array
+    ) -> dict[str, jax.Array]:
+        """How well ``v`` is reconstructed, how much its codes vary, and whether all is finite."""
+        layers = self.layers(params)
+        inputs = self._inputs(layers, below, v)
+        error = (Stack(*below, *layers).reconstruct(v) - v) ** 2
+        variances = [layer(x).var(0).mean() for layer, x in zip(layers, inputs, strict=True)]
+        return {
+            "reconstruction_error": error.mean(),
+            "code_variance": jnp.stack(variances),
+            "finite": jnp.stack([jnp.isfinite(p).all() for p in jax.tree.leaves(params)]).all(),
+        }
+
+    def layers(self, params: tuple[Params, ...]) -> tuple[Layer, ...]:
+        """The layers in training, with these parameters."""
+        return tuple(map(nnx.merge, self.graphs, params))
+
+    def _inputs(
+        self, layers: tuple[Layer, ...], below: tuple[Layer, ...], v: jax.Array
+    ) -> list[jax.Array]:
+        every = (*below, *layers)
+        return inputs_of(every, every[0].as_visible(v))[len(below) :]
+
+
+def _batch_means(layer: Layer, v: jax.Array) -> Offsets:
+    return Offsets(as_float(v).mean(0), layer(v).mean(0))
