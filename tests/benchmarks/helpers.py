@@ -1,0 +1,32 @@
+"""A small task, with dropout and batch normalization, for the tests of the loop."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+
+from benchmarks import data, models, tasks
+from benchmarks.report import Report
+from benchmarks.run import Run
+from benchmarks.training import Plan
+
+ONE_DEVICE = jax.local_devices()[:1]
+PLAN = Plan(optax.rmsprop, epochs=3, batch_size=16, hyper={"learning_rate": 0.01, "eps": 1e-4})
+
+
+@functools.cache
+def small_task():
+    random = np.random.default_rng(0)
+    images = random.integers(256, size=(90, 3, 3, 1), dtype=np.uint8)
+    labels = images[:, 0, 0, 0].astype(np.int32) // 128
+    pictures = data.Images(images[:70], labels[:70], images[70:], labels[70:], classes=2)
+    return tasks.classification(models.MLP((8,), 2, dropout=0.2), pictures)
+
+
+def new_run(out, data_dir=None, **settings):
+    return Run(Report("test", "", settings), out, data_dir=data_dir, devices=ONE_DEVICE)
+
+
+def losses(result):
+    return np.stack([result.column(name) for name in ("step", "batch_loss", "test_loss")])
