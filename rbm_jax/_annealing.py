@@ -1,6 +1,5 @@
 """Estimates of log Z by annealed importance sampling, forwards and in reverse."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from rbm_jax._layer import Layer, tempered
 from rbm_jax._likelihood import check_layer, on_levels
 from rbm_jax._loss import as_batch
 from rbm_jax._samplers import log_ratio
-from rbm_jax._units import as_float
 
 _BLOCK = 100  # Temperatures summed in float32 on the device; blocks are summed in float64.
 

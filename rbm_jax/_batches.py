@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from _lossax.checks import check_count
+from rbm_jax._devices import fetch, replicate
 from rbm_jax._layer import Layer
 from rbm_jax._units import check_values
 
@@ -25,7 +27,7 @@ def _chunk_length(batch_values: int) -> int:
 
 def _checked(layer: Layer, examples: Any) -> Any:
     """Leaves the examples where they are, so that a memory map is never read whole into memory."""
-    examples = examples if isinstance(examples, jax.Array) else np.asarray(examples)
+    examples = replicate(examples) if isinstance(examples, jax.Array) else np.asarray(examples)
     shape = layer.batched_shape(examples.shape, "data")
     if len(shape) != len(layer.visible_shape) + 1 or not shape[0]:
         raise ValueError(
@@ -34,6 +36,13 @@ def _checked(layer: Layer, examples: Any) -> Any:
         )
     check_values("data", examples, layer.visible)
     return examples
+
+
+def _checksum(data: Any) -> str:
+    checksum, size = 0, max(1, _CHUNK_VALUES // math.prod(data.shape[1:]))
+    for start in range(0, len(data), size):
+        checksum = zlib.crc32(fetch(data[start : start + size]).tobytes(), checksum)
+    return f"{checksum:08x}"
 
 
 class ArrayBatches:
@@ -49,6 +58,10 @@ class ArrayBatches:
         """Examples from all over the data, at least a batch of them."""
         count = max(self.batch_size, _SAMPLE_VALUES // math.prod(self.data.shape[1:]))
         return self.data[np.random.default_rng(self.seed).permutation(len(self.data))[:count]]
+
+    def fingerprint(self) -> str:
+        """Tells this data from other data."""
+        return f"{len(self.data)} examples with checksum {_checksum(self.data)}"
 
     def chunks(self, epoch: int) -> Iterator[Chunk]:
         order = np.random.default_rng([*self.seed, epoch + 1]).permutation(len(self.data))
@@ -74,13 +87,17 @@ class IterableBatches:
         first = next(batches, None)
         if first is None:
             raise ValueError("`data` holds no batches.")
-        self.layer, self.first = layer, _checked(layer, first)
+        self.layer, self.first = layer, _checked(layer, first).copy()
         self.data = itertools.chain([first], batches) if batches is data else data
         self.batch_size = len(self.first)
         self.steps = len(data) if isinstance(data, Sized) else None
 
     def sample(self) -> Any:
         return self.first
+
+    def fingerprint(self) -> str:
+        """The batches themselves may differ from one pass to the next."""
+        return f"an iterable of {self.steps or 'unknown'} batches"
 
     def chunks(self, epoch: int) -> Iterator[Chunk]:
         checked = (_checked(self.layer, batch) for batch in self.data)

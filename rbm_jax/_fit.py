@@ -11,18 +11,23 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from _lossax.checks import check_count, check_number
 from _lossax.files import PathLike
 from rbm_jax._batches import ArrayBatches, Batches, IterableBatches
+from rbm_jax._checkpoints import Checkpoints, signature
+from rbm_jax._devices import data_parallel, distribute, fetch, place_like, replicate
 from rbm_jax._layer import Layer
 from rbm_jax._samplers import ContrastiveDivergence, PersistentChains, Sampler, TemperingState
-from rbm_jax._stack import Model, coupling_of, inputs_of, layers_of
+from rbm_jax._stack import Model, coupling_of, layers_of
+from rbm_jax._storage import describe
 from rbm_jax._training import Trainer, TrainState, params_of
 
 History: TypeAlias = dict[str, list[Any]]
+Row: TypeAlias = dict[str, Any]
 
 _ADAM = optax.adam(1.0)  # One object for all runs, so that they share their compiled programs.
 
@@ -38,41 +43,212 @@ def fit(
     learning_rate: float | None = None,
     sampler: Sampler | None = None,
     centering: bool = True,
+    greedy: bool = False,
+    mesh: Mesh | None = None,
+    checkpoint_dir: PathLike | None = None,
     callback: Callable[[History], bool | None] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains a layer or a stack in place."""
+    """Trains a layer or a stack in place, by minimizing :func:`contrastive_loss`.
+
+    A layer whose visible biases are all zero first gets :meth:`Layer.init_from_data`. The data
+    stay where they are, and reach the device 16 MB at a time.
+
+    Args:
+        model: What to train. It holds the newest parameters after each epoch.
+        data: An array of examples, shuffled anew in each epoch; a short last batch is filled
+            from the epoch's first examples. Or an iterable of batches, read once in each epoch.
+        key: Sets the order of the data and all draws.
+        epochs: Passes over the data.
+        batch_size: Examples in a step, when ``data`` is an array.
+        optimizer: Any optax transformation; its ``update`` is given ``value_fn``. By default,
+            Adam at a rate that falls to zero along a cosine. Each new object is compiled anew.
+        learning_rate: The default optimizer's first rate; by default chosen from the model.
+        sampler: The source of negative samples. By default :class:`PersistentChains` for a
+            single layer with binary units, and otherwise :class:`ContrastiveDivergence`.
+        centering: Whether to take steps as if both sides had their means subtracted. The model
+            is the same, but it trains better, and equally well on inverted images.
+        greedy: Whether to train a stack's layers one after another, ``epochs`` each.
+        mesh: Each batch is split over its devices. By default the mesh that the data or the
+            model is on, or that of ``jax.set_mesh``. Every process passes the same data.
+        checkpoint_dir: Where to save the run at the end of an epoch, every 30 seconds or so.
+            The same call then resumes it, with the unbroken run's result; one with other
+            settings is refused. With your own ``optimizer``, ``epochs`` may be raised.
+        callback: Gets the history after each epoch. If it returns true, the run stops.
+        progress: Whether to show a progress bar on a terminal.
+
+    Returns:
+        Lists with an entry for each epoch: ``step``, ``seconds`` (so far, compiling included),
+        the mean ``loss``, and, on one fixed batch, the mean squared ``reconstruction_error`` and
+        each layer's ``code_variance``. Parallel tempering adds each layer's ``swap_rates``.
+
+    Raises:
+        FloatingPointError: If training diverges. The model keeps its last finite epoch.
+
+    Examples:
+        >>> from rbm_jax import RBM, log_likelihood
+        >>> rbm, data = RBM(4, 3, rngs=nnx.Rngs(0)), np.eye(4)[[0, 0, 0, 1]]
+        >>> history = fit(rbm, data, key=jax.random.key(0), epochs=2, progress=False)
+        >>> history["step"]
+        [1, 2]
+    """
     layers = layers_of(model)
     check_count("epochs", epochs)
-    seed = np.asarray(jax.random.key_data(key)).tolist()
-    batches: Batches = (
-        ArrayBatches(layers[0], data, batch_size, seed)
-        if hasattr(data, "__array__")
-        else IterableBatches(layers[0], data, epochs)
-    )
-    if sampler is None:
-        binary = len(layers) == 1 and layers[0].visible.levels == layers[0].hidden.levels == 2
-        sampler = PersistentChains() if binary else ContrastiveDivergence()
-    graphs = tuple(map(nnx.graphdef, layers))
-    trainer = Trainer(graphs, coupling_of(model), sampler, optimizer or _ADAM, centering)
-    sample = layers[0].as_visible(batches.sample())
-    v = sample[: batches.batch_size]
-    for layer, x in zip(layers, inputs_of(layers, sample), strict=True):
-        if not np.any(layer.visible_bias[...]):
-            layer.init_from_data(x)
-    state = trainer.init(tuple(map(params_of, layers)), (), v, key)
+    _check_options(optimizer, learning_rate, sampler)
+    stages = [(i, i + 1) for i in range(len(layers))] if greedy else [(0, len(layers))]
+    seed = fetch(jax.random.key_data(key)).tolist()
     history: History = {}
-    peak = learning_rate or 0.003
-    for epoch in tqdm(range(epochs), disable=not progress):
-        done, total = 0, 0.0
-        for chunk, count in batches.chunks(epoch):
-            share = (epoch + (done + np.arange(len(chunk))) / batches.steps) / epochs
-            rates = np.ones(len(chunk)) if optimizer else peak * (1 + np.cos(np.pi * share)) / 2
-            state, loss = trainer.run(state, (), chunk, rates.astype(np.float32), count, key)
-            done, total = done + count, total + float(loss)
-        record = jax.device_get(trainer.measure(state.params, (), v)) | {"loss": total / done}
-        for name, value in record.items():
-            history.setdefault(name, []).append(np.asarray(value).tolist())
-    for layer, params in zip(layers, state.params, strict=True):
-        nnx.update(layer, params)
+    hidden = None if progress and not jax.process_index() else True
+    with (
+        data_parallel(mesh, model, data if isinstance(data, jax.Array) else None),
+        tqdm(total=epochs * len(stages), unit="epoch", disable=hidden) as bar,
+    ):
+        batches: Batches = (
+            ArrayBatches(layers[0], data, batch_size, seed)
+            if hasattr(data, "__array__")
+            else IterableBatches(layers[0], data, epochs * len(stages))
+        )
+        for start, stop in stages:
+            trained = layers[start:stop]
+            trainer = Trainer(
+                graphs=tuple(map(nnx.graphdef, trained)),
+                coupling=coupling_of(model),
+                sampler=sampler or _default_sampler(layers),
+                optimizer=optimizer or _ADAM,
+                centering=centering,
+            )
+            rate = None if optimizer else learning_rate or _default_rate(layers)
+            stage = _Stage(trainer, layers[:start], trained, batches, epochs, rate, replicate(key))
+            folder = None if checkpoint_dir is None else Path(checkpoint_dir, f"from_layer_{start}")
+            before = {name: history[name][-1] for name in ("step", "seconds") if history}
+
+            def report(row: Row, fresh: bool, before: Row = before) -> bool:
+                for name, value in row.items():
+                    value = value + before[name] if name in before else value
+                    history.setdefault(name, []).append(value)
+                bar.set_postfix(reconstruction_error=row["reconstruction_error"], refresh=False)
+                bar.update()
+                return bool(fresh and callback and callback(history))
+
+            if not stage.train(folder, report):
+                break
     return history
+
+
+def _default_sampler(layers: tuple[Layer, ...]) -> Sampler:
+    binary = len(layers) == 1 and layers[0].visible.levels == layers[0].hidden.levels == 2
+    return PersistentChains() if binary else ContrastiveDivergence()
+
+
+def _default_rate(layers: tuple[Layer, ...]) -> float:
+    return 0.01
+
+
+def _check_options(optimizer: Any, learning_rate: Any, sampler: Any) -> None:
+    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"`optimizer` must be such as `optax.sgd(0.1)`; got {optimizer!r}.")
+    if sampler is not None and not isinstance(sampler, Sampler):
+        raise TypeError(f"`sampler` must be such as `PersistentChains()`; got {sampler!r}.")
+    if learning_rate is None:
+        return
+    if optimizer is not None or callable(learning_rate):
+        raise ValueError(
+            "`learning_rate` is a number for the default optimizer. With an optimizer or a "
+            "schedule of your own, pass only `optimizer=optax.adam(rate_or_schedule)`."
+        )
+    check_number("learning_rate", learning_rate, lambda r: 0 < r < math.inf, "a positive number")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """Trains ``layers`` together, on the codes of the frozen layers ``below`` them."""
+
+    trainer: Trainer
+    below: tuple[Layer, ...]
+    layers: tuple[Layer, ...]
+    batches: Batches
+    epochs: int
+    rate: float | None  # The first rate of the default optimizer, if that is in use.
+    key: jax.Array
+
+    def train(self, folder: Path | None, report: Callable[[Row, bool], bool]) -> bool:
+        """Reports each epoch, restored or fresh, and returns whether the last was reached."""
+        below, params = replicate((self.below, tuple(map(params_of, self.layers))))
+        sample = replicate(self.batches.sample())
+        watched = sample[: self.batches.batch_size]
+        state = self.trainer.init(params, below, sample, len(watched), self.key)
+        checkpoints = Checkpoints(folder, self._settings(state)) if folder else None
+        state, rows = checkpoints.restore(state) if checkpoints else (state, [])
+        if len(rows) > self.epochs:
+            raise ValueError(f"`epochs` is {self.epochs}, but {folder} is at epoch {len(rows)}.")
+        if rows:
+            self._publish(state)
+        for row in rows:
+            report(row, False)
+
+        for epoch in range(len(rows), self.epochs):
+            started = time.perf_counter() - (rows[-1]["seconds"] if rows else 0)
+            state, row = self._epoch(state, below, watched, epoch)
+            self._publish(state)
+            rows.append(row | {"seconds": time.perf_counter() - started})
+            stop = report(rows[-1], True)
+            if checkpoints:
+                checkpoints.save(state, rows, force=stop or len(rows) == self.epochs)
+            if stop:
+                return False
+        return True
+
+    def _epoch(
+        self, state: TrainState, below: tuple[Layer, ...], watched: Any, epoch: int
+    ) -> tuple[TrainState, Row]:
+        steps, total, pending = 0, 0.0, 0.0
+        for chunk, count in self.batches.chunks(epoch):
+            rates = self._rates(epoch, steps + np.arange(len(chunk)))
+            state, loss = self.trainer.run(
+                state, below, distribute(chunk, 1), rates, count, self.key
+            )
+            # Waiting for the chunk before this one keeps the device busy and the queue short.
+            steps, total, pending = steps + count, total + float(pending), loss
+            if not math.isfinite(total):
+                break
+        if not steps:
+            raise ValueError(f"`data` gave no batches in epoch {epoch + 1}; it must start afresh.")
+        row = self.trainer.measure(state.params, below, watched) | {"step": state.count}
+        if isinstance(state.chains[0], TemperingState):
+            row["swap_rates"] = [chains.swap_rate for chains in state.chains]
+        row = jax.tree.map(np.ndarray.tolist, fetch(row))
+        row["loss"] = (total + float(pending)) / steps
+        if not (row.pop("finite") and math.isfinite(row["loss"])):
+            raise FloatingPointError(
+                f"Training diverged at step {row['step']}, in epoch {epoch + 1}. The model keeps "
+                "its parameters from before that epoch. Lower the learning rate, and standardize "
+                "the data of Gaussian units."
+            )
+        return state, row
+
+    def _rates(self, epoch: int, steps: np.ndarray) -> np.ndarray:
+        if self.rate is None:
+            return np.ones(len(steps), np.float32)
+        # Without a length, the rate can fall only between epochs.
+        within = steps / self.batches.steps if self.batches.steps else np.full(len(steps), 0.5)
+        share = np.minimum((epoch + within) / self.epochs, 1)
+        return (self.rate * (1 + np.cos(np.pi * share)) / 2).astype(np.float32)
+
+    def _publish(self, state: TrainState) -> None:
+        for layer, params in zip(self.layers, fetch(state.params), strict=True):
+            nnx.update(layer, jax.tree.map(place_like, params, params_of(layer)))
+
+    def _settings(self, state: TrainState) -> dict[str, Any]:
+        default = f"Adam from {self.rate} down to 0 in {self.epochs} epochs"
+        return {
+            "model": [describe(layer) for layer in (*self.below, *self.layers)],
+            "`coupling`": self.trainer.coupling,
+            "`optimizer`": default
+            if self.rate
+            else signature(self.trainer.optimizer, state.params),
+            "`sampler`": repr(self.trainer.sampler),
+            "`centering`": self.trainer.centering,
+            "`key`": fetch(jax.random.key_data(self.key)).tolist(),
+            "`batch_size`": self.batches.batch_size,
+            "`data`": self.batches.fingerprint(),
+        }

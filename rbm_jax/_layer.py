@@ -126,7 +126,7 @@ class Layer(nnx.Module):
 
         :func:`fit` does this for a new layer. Call it before a training loop of your own.
         """
-        nnx.update(self, _statistics(self, self.as_visible(v)))
+        nnx.update(self, statistics(self, self.as_visible(v)))
 
     @property
     def visible_unit(self) -> Unit:
@@ -291,7 +291,8 @@ def _inpaint(
 
 
 @jax.jit
-def _statistics(layer: Layer, v: jax.Array) -> dict[str, jax.Array]:
+def statistics(layer: Layer, v: jax.Array) -> dict[str, jax.Array]:
+    """The parameters that fit each visible unit to ``v`` on its own."""
     mean = layer.per_channel_mean(v)
     found = {"visible_bias": layer.visible.pre_activation_for(mean)}
     if isinstance(layer.visible, Gaussian) and layer.visible.learn_scale:

@@ -10,7 +10,8 @@ import optax
 from flax import nnx
 
 from _lossax.trees import wide_dtype
-from rbm_jax._layer import Layer
+from rbm_jax._devices import split_rows
+from rbm_jax._layer import Layer, statistics
 from rbm_jax._loss import summed_loss
 from rbm_jax._samplers import Sampler
 from rbm_jax._stack import Stack, inputs_of
@@ -78,14 +79,21 @@ class Trainer:
     optimizer: optax.GradientTransformation
     centering: bool
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=(0, 4))
     def init(
-        self, params: tuple[Params, ...], below: tuple[Layer, ...], v: jax.Array, key: jax.Array
+        self,
+        params: tuple[Params, ...],
+        below: tuple[Layer, ...],
+        sample: jax.Array,
+        batch_size: int,
+        key: jax.Array,
     ) -> TrainState:
-        """The first state, given a batch."""
+        """The first state. New layers take their visible biases from ``sample``."""
         params = jax.tree.map(lambda p: jnp.array(p, wide_dtype(p)), params)
         layers = self.layers(params)
-        inputs = self._inputs(layers, below, v)
+        params = tuple(map(_started, layers, self._inputs(layers, below, sample)))
+        layers = self.layers(params)
+        inputs = self._inputs(layers, below, sample[:batch_size])
         return TrainState(
             params=params,
             opt_state=self.optimizer.init(params),
@@ -157,7 +165,7 @@ class Trainer:
         """How well ``v`` is reconstructed, how much its codes vary, and whether all is finite."""
         layers = self.layers(params)
         inputs = self._inputs(layers, below, v)
-        error = (Stack(*below, *layers).reconstruct(v) - v) ** 2
+        error = (Stack(*below, *layers).reconstruct(v) - as_float(v)) ** 2
         variances = [layer(x).var(0).mean() for layer, x in zip(layers, inputs, strict=True)]
         return {
             "reconstruction_error": error.mean(),
@@ -173,8 +181,15 @@ class Trainer:
         self, layers: tuple[Layer, ...], below: tuple[Layer, ...], v: jax.Array
     ) -> list[jax.Array]:
         every = (*below, *layers)
-        return inputs_of(every, every[0].as_visible(v))[len(below) :]
+        return inputs_of(every, split_rows(every[0].as_visible(v)))[len(below) :]
 
 
 def _batch_means(layer: Layer, v: jax.Array) -> Offsets:
     return Offsets(as_float(v).mean(0), layer(v).mean(0))
+
+
+def _started(layer: Layer, v: jax.Array) -> Params:
+    params, new = params_of(layer), ~layer.visible_bias[...].any()
+    return params | {
+        k: jnp.where(new, found, params[k]) for k, found in statistics(layer, v).items()
+    }
