@@ -16,7 +16,7 @@ from _lossax.checks import check_count
 from _lossax.trees import is_floating, wide_dtype
 from lab_jax import _grids, _scales
 from lab_jax._grids import Grid, round_scale
-from lab_jax._groups import Groups, spread
+from lab_jax._groups import Groups
 
 # Up to this many weights, sorting a leaf at every step costs well under a millisecond on a CPU.
 _SORT_LIMIT = 4096
@@ -137,14 +137,8 @@ class _Binary(Quantizer):
     ) -> Grid:
         if not self.scaled:
             return _grids.BinaryGrid(jnp.ones(groups.shape, w.dtype))
-        return _grids.BinaryGrid(round_scale(_scales.weighted_mean(jnp.abs(w), d, groups), dtype))
-
-
-def _kept_mean(
-    magnitude: jax.Array, threshold: jax.Array, d: jax.Array, groups: Groups
-) -> jax.Array:
-    kept = magnitude > spread(threshold, magnitude.shape)
-    return _scales.least_squares(magnitude, d, kept.astype(d.dtype), groups)
+        scale = _scales.weighted_mean(jnp.abs(w), d, groups)
+        return _grids.BinaryGrid(round_scale(scale, dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,8 +146,7 @@ class _Twn(Quantizer):
     def _fit(
         self, w: jax.Array, d: jax.Array, groups: Groups, dtype: DTypeLike, previous: Grid | None
     ) -> Grid:
-        threshold = _scales.twn_threshold(jnp.abs(w), groups)
-        scale = _kept_mean(jnp.abs(w), threshold, jnp.ones_like(w), groups)
+        scale, threshold = _scales.twn(jnp.abs(w), jnp.ones_like(w), groups)
         return _grids.TernaryGrid(round_scale(scale, dtype), threshold)
 
 
@@ -187,7 +180,7 @@ class _Ternary(Quantizer):
             return _scales.exact_ternary(magnitude, d, groups)
         rounds = self.rounds
         if start is None:
-            start = _kept_mean(magnitude, _scales.twn_threshold(magnitude, groups), d, groups)
+            start, _ = _scales.twn(magnitude, d, groups)
             rounds = max(rounds, _scales.COLD_ROUNDS)
         return _scales.alternate(
             magnitude, d, groups, _grids.nearest_integer, 1, start=start, rounds=rounds

@@ -29,17 +29,14 @@ def normalized(d: jax.Array, groups: Groups) -> jax.Array:
 
 def weighted_mean(magnitude: jax.Array, d: jax.Array, groups: Groups) -> jax.Array:
     """Returns Σ d|w| / Σ d, the best scale for the codes ±1."""
-    return _divide(groups.sum(d * magnitude), groups.sum(d))
+    return _divide(*groups.reduce(sums=[d * magnitude, d]))
 
 
-def least_squares(magnitude: jax.Array, d: jax.Array, code: jax.Array, groups: Groups) -> jax.Array:
-    """Returns Σ d b|w| / Σ d b², the best scale for the codes b."""
-    return _divide(groups.sum(d * code * magnitude), groups.sum(d * code * code))
-
-
-def twn_threshold(magnitude: jax.Array, groups: Groups) -> jax.Array:
-    """Returns 0.7 mean|w|, the threshold of ternary weight networks."""
-    return 0.7 * weighted_mean(magnitude, jnp.ones_like(magnitude), groups)
+def twn(magnitude: jax.Array, d: jax.Array, groups: Groups) -> tuple[jax.Array, jax.Array]:
+    """Returns the best scale for the weights above 0.7 mean|w|, and that threshold."""
+    threshold = 0.7 * weighted_mean(magnitude, jnp.ones_like(magnitude), groups)
+    kept = magnitude > spread(threshold, magnitude.shape)
+    return weighted_mean(magnitude, jnp.where(kept, d, 0), groups), threshold
 
 
 def exact_ternary(magnitude: jax.Array, d: jax.Array, groups: Groups) -> jax.Array:
@@ -81,12 +78,14 @@ def alternate(
     start: jax.Array,
     rounds: int,
 ) -> jax.Array:
-    """Alternates nearest codes and the least-squares scale; neither can raise E."""
+    """Alternates nearest codes b and the scale Σ d b|w| / Σ d b²; neither can raise E."""
 
     def improve(_: int, scale: jax.Array) -> jax.Array:
-        return least_squares(magnitude, d, rounding(in_steps(magnitude, scale), top), groups)
+        code = rounding(in_steps(magnitude, scale), top)
+        sums = [d * code * magnitude, d * code * code]
+        product, square, peak = groups.reduce(sums=sums, maxima=[magnitude])
+        # A scale of 0, or one that the weights have fallen far below, would give zeros for ever.
+        lost = (scale == 0) | (scale * top >= 2 * peak)
+        return jnp.where(lost, peak / top, _divide(product, square))
 
-    # A scale of 0, or one that the weights have fallen far below, would give zeros for ever.
-    widest = groups.max(magnitude) / top
-    start = jnp.where((start > 0) & (start < 2 * widest), start, widest)
     return improve(0, start) if rounds == 1 else jax.lax.fori_loop(0, rounds, improve, start)

@@ -26,6 +26,11 @@ def _widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, wide_dtype(leaf)), tree)
 
 
+def _clipped(w: jax.Array, bound: ArrayLike | None) -> jax.Array:
+    # After `jnp.clip`, XLA on a CPU computes w again for each use, which doubles a step's time.
+    return w if bound is None else jnp.where(jnp.abs(w) > bound, jnp.sign(w) * bound, w)
+
+
 # Compiled, so that eager callers pay for one program a shape rather than for each operation.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _fit(rule: Quantizer, dtype: DTypeLike, w: jax.Array, d: ArrayLike, grid: Grid | None) -> Grid:
@@ -147,9 +152,7 @@ def loss_aware(
 
         for name, step in by_name(steps).items():
             if name in weights:
-                w = weights[name] + step
-                w = w if clip is None else jnp.clip(w, -clip, clip)  # type: ignore[operator]
-                weights[name] = w.astype(weights[name].dtype)
+                weights[name] = _clipped(weights[name] + step, clip).astype(weights[name].dtype)
         latent = replace(state.latent, weights)
         d = by_name(curvature.estimate(curvature_state, latent, inner_state, count))
         hardness = state.hardness
