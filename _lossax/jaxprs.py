@@ -29,7 +29,8 @@ class Program(NamedTuple):
     consts: dict[Var, Any]
 
 
-def _program(jaxpr: Any) -> Program:
+def as_program(jaxpr: Any) -> Program:
+    """Returns the program of an open or closed jaxpr."""
     # Before JAX 0.11 an open jaxpr has no `consts`, and a closed one has no `outvars`.
     bare = getattr(jaxpr, "jaxpr", jaxpr)
     consts = dict(zip(bare.constvars, getattr(jaxpr, "consts", ()), strict=True))
@@ -43,7 +44,7 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, PyTree]:
     """
     # A fresh function object, so that no cached trace hides a change in what `fn` closes over.
     jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
-    return _program(jaxpr), shapes
+    return as_program(jaxpr), shapes
 
 
 def is_literal(atom: Atom) -> bool:
@@ -84,7 +85,7 @@ def call_body(eqn: Equation) -> Program | None:
     place keeps the value, but drops a custom derivative rule or a ``remat``.
     """
     key = _CALLS.get(eqn.primitive.name)
-    return None if key is None else _program(eqn.params[key])
+    return None if key is None else as_program(eqn.params[key])
 
 
 def has_custom_derivative(eqn: Equation) -> bool:
@@ -103,8 +104,23 @@ def call_like(eqn: Equation, fn: Callable[..., PyTree]) -> Callable[..., PyTree]
 
 def scan_body(eqn: Equation) -> tuple[Program, int, int]:
     """Returns the body of a ``scan``, and how many of its operands are constants and carries."""
-    body = _program(eqn.params["jaxpr"])
+    body = as_program(eqn.params["jaxpr"])
     if "num_consts" in eqn.params:
         return body, eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return body, len(list(consts)), len(list(carry))
+
+
+def has_body(eqn: Equation) -> bool:
+    """Whether an equation holds a jaxpr of any kind, as ``cond`` and ``while`` do."""
+    return any(True for _ in core.jaxprs_in_params(eqn.params))
+
+
+def primitive_names(program: Program) -> set[str]:
+    """Returns the names of the primitives in a program, at any depth."""
+
+    def names(eqns: Sequence[Equation]) -> set[str]:
+        bodies = (body for eqn in eqns for body in core.jaxprs_in_params(eqn.params))
+        return {eqn.primitive.name for eqn in eqns}.union(*(names(body.eqns) for body in bodies))
+
+    return names(program.eqns)

@@ -1,0 +1,190 @@
+"""K-BFGS and K-BFGS(L) as Goldfarb, Ren and Bahamou published them in 2020."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from _lossax import checks
+from _lossax.trees import Mask, PyTree, wide_dtype
+from kbfgs_jax import _bfgs
+from kbfgs_jax._driver import KBFGSState, Moments, Recipe, tally, transformation
+from kbfgs_jax._factors import EXACT, Dense, Diagonal, Limited, all_finite, choose, precondition
+from kbfgs_jax._layouts import BlockShape, Layouts
+from kbfgs_jax._network import Network, Scope
+from kbfgs_jax._sharding import AxisName
+from kbfgs_jax._statistics import Probe
+
+_DECAY = 0.9  # Of every moving average.
+_LEAST_CURVATURE = 1e-4  # A pair is skipped unless sᵀy exceeds this times sᵀs ‖v‖.
+_WIDEST = 4096  # A dense factor of this size takes 64 MiB; the paper's widest is 2001.
+_WIDE_MEMORY = 100  # The paper's number of pairs.
+
+
+class Curvature(NamedTuple):
+    """The curvature of a stack of layers. Every array leads with the stack."""
+
+    moment: jax.Array  # A, undamped; its diagonal if the input factor is diagonal.
+    inputs: Dense | Diagonal  # H_a.
+    outputs: Dense | Limited  # H_g.
+    step: jax.Array  # The moving average of s.
+    change: jax.Array  # The moving average of y.
+
+
+def _average(old: PyTree, new: PyTree) -> PyTree:
+    return optax.incremental_update(new, old, 1 - _DECAY)
+
+
+def _dense_inputs(block: BlockShape) -> bool:
+    return block.inputs <= _WIDEST and not block.lookup
+
+
+def _split(damping: ArrayLike, positions: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Returns λ_a and λ_g. Both are √λ for a dense layer, which has one position."""
+    positions = jnp.asarray(positions)
+    damping = jnp.asarray(damping, positions.dtype)
+    return jnp.sqrt(damping * positions), jnp.sqrt(damping / positions)
+
+
+def _update(factor: Dense | Limited, s: jax.Array, y: jax.Array, v: jax.Array) -> tuple:
+    """The BFGS update, with the authors' test for too little curvature."""
+    s, y = _bfgs.normalize(s, y)
+    enough = _bfgs.dot(s, y) > _LEAST_CURVATURE * _bfgs.dot(s, s) * jnp.sqrt(_bfgs.dot(v, v))
+    return factor.update(jnp.where(enough, s, 0), y)
+
+
+def _refresh(
+    old: Curvature, before: Probe, after: Probe, damping: ArrayLike, count: jax.Array
+) -> tuple[Curvature, jax.Array]:
+    """Returns the curvature after one step, and which factor updates were skipped."""
+    input_damping, output_damping = _split(damping, before.positions)
+    gradient = before.output_gradient()
+    measured = before.gram() if isinstance(old.inputs, Dense) else before.diagonal()
+    pair = after.output_mean() - before.output_mean(), after.output_gradient() - gradient
+    moment = choose((count > 0) & all_finite(measured), _average(old.moment, measured), old.moment)
+    averages = old.step, old.change
+    step, change = choose(all_finite(pair), _average(averages, pair), averages)
+
+    s, y = _bfgs.normalize(step, change)
+    s = _bfgs.damp_step(s, y, old.outputs.times)
+    y = jnp.where(
+        output_damping <= 1, _bfgs.damp_change(s, y, output_damping), y + output_damping * s
+    )
+    outputs, output_taken = _update(old.outputs, s, y, gradient)
+
+    if isinstance(old.inputs, Dense):
+        mean = before.input_mean()
+        s = old.inputs.times(mean)
+        y = jnp.einsum("sij,sj->si", moment, s, precision=EXACT) + input_damping * s
+        inputs, input_taken = _update(old.inputs, s, y, mean)
+    else:
+        inputs, input_taken = Diagonal.inverse(moment, input_damping), all_finite(measured)
+    return Curvature(moment, inputs, outputs, step, change), ~jnp.stack([input_taken, output_taken])
+
+
+def kbfgs_2020(
+    learning_rate: optax.ScalarOrSchedule,
+    damping: ArrayLike,
+    *,
+    memory: int | None = None,
+    mask: Mask | None = None,
+    layouts: Layouts | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    r"""The algorithm of the 2020 paper, for reproducing it. For training, prefer ``kbfgs``.
+
+    With momentum :math:`M \leftarrow 0.9 M + 0.1 G`, each layer's kernel and bias move by
+    :math:`-\alpha H_a M H_g`. A second pass over the same batch, at the new weights, gives the
+    changes s and y in the layer's mean output and in the mean gradient by it. Their moving
+    averages are damped twice and update :math:`H_g` by BFGS. :math:`H_a` is updated from
+    :math:`s = H_a \bar a` and :math:`y = (A + \sqrt\lambda I) s`, where A is a moving average of
+    the inputs' second moment.
+
+    A step costs a second pass without weight gradients. A layer with n inputs and k outputs keeps
+    2n² + k² numbers besides the momentum. The step has no safeguard, so it can diverge close to
+    its best rate. The second pass assumes that the step is applied as it is returned, so this
+    transformation goes last in a chain. Put the paper's L2 penalty in the loss, and use
+    ``warm_start`` for its start from the whole training set.
+
+    The paper covers dense layers and a damping of at most one. Beyond that, we follow the 2021
+    paper: convolutions split the damping by their positions, a larger damping is added to y in
+    place of the second stage, and other leaves move by :math:`-\alpha M / \lambda`. A side wider
+    than 4096 gets a diagonal :math:`H_a` or a limited-memory :math:`H_g`.
+
+    Args:
+        learning_rate: α, a number or a schedule. The authors use 0.3 on MNIST.
+        damping: λ. The authors use 0.3 on MNIST.
+        memory: For K-BFGS(L), the number of pairs that stand for :math:`H_g`; 100 in the paper.
+            Under ``optax.inject_hyperparams``, name it in ``static_args``.
+        mask: Which leaves may have factors: a tree of booleans or a function that returns one.
+        layouts: A tree of ``Layout`` or ``None``, for kernels whose shape and name mislead.
+        axis_name: The mapped axes that split the batch; by default, all of a ``shard_map``'s.
+
+    Returns:
+        A transformation whose ``update`` takes ``params`` and ``value_fn``, the batch-mean loss.
+
+    Examples:
+        >>> x = jax.random.normal(jax.random.key(0), (32, 3))
+        >>> loss = lambda p: jnp.mean((x @ p["kernel"] + p["bias"][None] - x) ** 2)
+        >>> params = {"kernel": jnp.zeros((3, 3)), "bias": jnp.zeros(3)}
+        >>> tx = kbfgs_2020(0.3, 0.3)
+        >>> @jax.jit
+        ... def step(params, state):
+        ...     updates, state = tx.update(jax.grad(loss)(params), state, params, value_fn=loss)
+        ...     return optax.apply_updates(params, updates), state
+        >>> state = tx.init(params)
+        >>> for _ in range(100):
+        ...     params, state = step(params, state)
+        >>> bool(loss(params) < 1e-3)
+        True
+
+    References:
+        Goldfarb, Ren and Bahamou, `Practical Quasi-Newton Methods for Training Deep Neural
+        Networks <https://arxiv.org/abs/2006.08877>`_, NeurIPS 2020.
+    """
+    checks.check_number("learning_rate", learning_rate, lambda x: 0 <= x < jnp.inf, "at least 0")
+    checks.check_number("damping", damping, lambda x: 0 < x < jnp.inf, "positive")
+    if memory is not None:
+        checks.check_count("memory", memory)
+
+    def start(block: BlockShape, moments: Moments) -> Curvature:
+        kind = Dense if _dense_inputs(block) else Diagonal
+        inputs = kind.inverse(moments.inputs, _split(damping, moments.positions)[0])
+        ones = jnp.ones_like(moments.positions)
+        if memory is None and block.outputs <= _WIDEST:
+            outputs: Dense | Limited = Dense.identity(ones, block.outputs)
+        else:
+            outputs = Limited.identity(ones, block.outputs, memory or _WIDE_MEMORY)
+        zeros = jnp.zeros((len(ones), block.outputs), ones.dtype)
+        return Curvature(moments.inputs, inputs, outputs, zeros, zeros)
+
+    def init(params: PyTree) -> PyTree:
+        return jax.tree.map(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
+
+    def update(
+        gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
+    ) -> tuple[PyTree, KBFGSState]:
+        momentum = _average(state.history, gradients)
+        blocks = {
+            name: precondition(state.curvature[name].inputs, block, state.curvature[name].outputs)
+            for name, block in network.to_blocks(momentum).items()
+        }
+        direction = network.from_blocks(blocks, optax.tree.scale(1 / damping, momentum))
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        updates = optax.tree.scale(-rate, direction)
+
+        before, after = network.first_pass(), network.probe(optax.apply_updates(params, updates))
+        refreshed = {
+            name: _refresh(old, before[name], after[name], damping, state.count)
+            for name, old in state.curvature.items()
+        }
+        return updates, state._replace(
+            skipped_updates=tally(state.skipped_updates, *(x for _, x in refreshed.values())),
+            curvature={name: curvature for name, (curvature, _) in refreshed.items()},
+            history=momentum,
+        )
+
+    recipe = Recipe("kbfgs_2020", _dense_inputs, start, init, update)
+    return transformation(recipe, Scope(mask, layouts, axis_name))

@@ -1,0 +1,64 @@
+"""Choosing some of a site's rows, and laying them out as rows of a layer's matrices."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kbfgs_jax._sharding import Replicas
+from kbfgs_jax._tracing import Site
+
+
+def every(stride: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None, jax.Array | None]:
+    """Returns the indices of about every ``stride``-th row, and a weight for each.
+
+    Both have the shape (*loops, chosen), and are ``None`` for all rows. The choice goes by a
+    row's place in the whole batch, so it is the same however devices share the batch.
+    """
+    if stride == 1:
+        return None, None
+    # A stride that shared a factor with the positions would never visit some of them.
+    stride = next(s for s in itertools.count(stride) if math.gcd(s, site.positions) == 1)
+    turns = jnp.arange(math.prod(site.loops)).reshape(*site.loops, 1)
+    first = (turns - replicas.index() * site.rows) % stride
+    chosen = first + jnp.arange(0, site.rows, stride).reshape(*(1 for _ in site.loops), -1)
+    return jnp.minimum(chosen, site.rows - 1), jnp.where(chosen < site.rows, stride**0.5, 0)
+
+
+def _gather(values: jax.Array, sources: np.ndarray, axis: int) -> jax.Array:
+    """Takes along an axis by static indices, with zeros at -1."""
+    size, length = values.shape[axis], sources.shape[axis]
+    padding = [(0, 0)] * values.ndim
+    padding[axis] = 0, max(length - size, 0)
+    plain = np.where(np.arange(length) < size, np.arange(length), -1)
+    if length >= size and (np.moveaxis(sources, axis, -1) == plain).all():
+        return jnp.pad(values, padding)
+    sources = np.where(sources < 0, size, sources)
+    return jnp.take_along_axis(values, sources, axis, mode="fill", fill_value=0)
+
+
+def arrange(
+    rows: jax.Array, matrices: np.ndarray, columns: np.ndarray, stack: int, size: int
+) -> jax.Array:
+    """Sorts rows (*loops, groups, rows, entries) into an array (stack, rows, size).
+
+    Args:
+        rows: A site's rows.
+        matrices: For each of (*loops, groups), the matrix that it belongs to, or -1.
+        columns: For each of (*loops, groups, entries), its column, or -1.
+        stack: The number of matrices.
+        size: The number of columns.
+    """
+    # The turns of a loop that shares the kernel are more rows of one product.
+    shared = [axis for axis, length in enumerate(matrices.shape) if length < rows.shape[axis]]
+    rows = jnp.moveaxis(rows, shared, tuple(range(-2 - len(shared), -2)))
+    rows = rows.reshape(matrices.size, -1, columns.shape[-1])
+    sources = np.full((matrices.size, size + 1), -1)  # The spare last column collects each -1.
+    np.put_along_axis(sources, columns.reshape(matrices.size, -1), np.arange(rows.shape[2]), axis=1)
+    rows = _gather(rows, sources[:, None, :size], axis=2)
+    members = [np.flatnonzero(matrices == matrix) for matrix in range(stack)]
+    most = max(map(len, members))
+    table = [np.pad(found, (0, most - len(found)), constant_values=-1) for found in members]
+    return _gather(rows, np.reshape(table, (-1, 1, 1)), axis=0).reshape(stack, -1, size)
