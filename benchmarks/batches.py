@@ -54,14 +54,18 @@ class Feed:
         if self._bytes <= RESIDENT_BYTES:
             self._resident = replicate(tuple(map(np.asarray, split)), mesh)
 
-    def blocks(self, rows: np.ndarray) -> Iterator[tuple[Batch, jax.Array]]:
+    def blocks(
+        self, rows: np.ndarray, most_steps: int | None = None
+    ) -> Iterator[tuple[Batch, jax.Array]]:
         """Yields pairs of device arrays and rows into them, which together cover ``rows``."""
-        if self._resident is not None:
-            yield self._resident, replicate(rows, self._mesh)
-            return
-        steps = max(1, BLOCK_BYTES * self.count // (self._bytes * rows.shape[1]))
+        steps = most_steps or len(rows)
+        if self._resident is None:
+            steps = min(steps, max(1, BLOCK_BYTES * self.count // (self._bytes * rows.shape[1])))
         for start in range(0, len(rows), steps):
             block = rows[start : start + steps]
-            data = tuple(np.asarray(array[block.ravel()]) for array in self._split)
-            own_rows = np.arange(block.size, dtype=np.int32).reshape(block.shape)
-            yield replicate((data, own_rows), self._mesh)
+            if self._resident is not None:
+                yield self._resident, replicate(block, self._mesh)
+            else:
+                data = tuple(np.asarray(array[block.ravel()]) for array in self._split)
+                own_rows = np.arange(block.size, dtype=np.int32).reshape(block.shape)
+                yield replicate((data, own_rows), self._mesh)

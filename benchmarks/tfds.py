@@ -100,8 +100,6 @@ def _require_network(name: str, urls: list[str]) -> None:
 
 def _builder(name: str) -> Any:
     tfds, source = import_extra("tensorflow_datasets", "tfds"), CATALOG[name]
-    # Without this, building a builder asks Google Cloud Storage for the set's description.
-    tfds.core.utils.gcs_utils._is_gcs_disabled = True
     # The default format, TFRecord, cannot be read back without TensorFlow.
     return tfds.builder(source.builder, version=source.version, file_format="array_record")
 

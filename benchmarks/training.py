@@ -135,13 +135,14 @@ def train(
     if not history:
         history = [{"epoch": 0, "step": 0, "seconds": 0.0, "compile_seconds": 0.0} | measure(state)]
 
+    steps_per_call = 1 if _convolves_on_cpu(task, state, mesh) else None
     remaining = range(len(history), plan.epochs + 1)
     hidden = True if jax.process_index() else None
     for epoch in (bar := tqdm(remaining, label, leave=False, disable=hidden, unit="epoch")):
         row = {key: history[-1][key] for key in ("seconds", "compile_seconds")}
         rows = shuffled_rows(plan.seed, feed.count, plan.batch_size, (epoch - 1) * steps, steps)
         traces = []
-        for block in feed.blocks(rows):
+        for block in feed.blocks(rows, steps_per_call):
             started = time.perf_counter()
             scan = _scan_steps(task.loss, plan.optimizer, plan.monitor, mesh)
             compiled = scan.lower(state, *inputs, *block).compile()
@@ -179,6 +180,15 @@ def trace(task: Task, plan: Plan) -> None:
 
 def _mesh(devices: Sequence[jax.Device] | None) -> Mesh:
     return Mesh(np.array(devices or jax.devices()), ("batch",), (jax.sharding.AxisType.Auto,))
+
+
+def _convolves_on_cpu(task: Task, state: State, mesh: Mesh) -> bool:
+    """Inside a loop, XLA's CPU backend takes a convolution's kernel gradient many times slower."""
+    if mesh.devices.flat[0].platform != "cpu":
+        return False
+    batch = tuple(np.asarray(array[:2]) for array in task.splits["train"])
+    program = jax.make_jaxpr(task.loss)(state.params, state.stats, batch, None)
+    return "conv_general_dilated" in str(program)
 
 
 def _build(optimizer: Optimizer, hyper: Mapping[str, Any]) -> optax.GradientTransformationExtraArgs:

@@ -6,6 +6,9 @@ import jax
 import numpy as np
 import optax
 
+import kbfgs_jax
+import lab_jax
+import landscape_jax
 from benchmarks import data, models, tasks
 from benchmarks.report import Report
 from benchmarks.run import Run
@@ -22,6 +25,14 @@ def small_task():
     labels = images[:, 0, 0, 0].astype(np.int32) // 128
     pictures = data.Images(images[:70], labels[:70], images[70:], labels[70:], classes=2)
     return tasks.classification(models.MLP((8,), 2, dropout=0.2), pictures)
+
+
+def optimizer_plans():
+    rk2_before_lab = optax.chain(landscape_jax.rk2(0.01), lab_jax.lab(0.01, eps=1e-4))
+    return {
+        "RK2 before LAB": Plan(rk2_before_lab, 3, 16, initialize=lab_jax.init),
+        "K-BFGS": Plan(kbfgs_jax.kbfgs(), 2, 16),
+    }
 
 
 def new_run(out, data_dir=None, **settings):

@@ -1,0 +1,62 @@
+import json
+import sys
+
+import pytest
+
+from benchmarks import cli, experiments
+
+
+@pytest.fixture
+def lossax(monkeypatch, tmp_path):
+    """Runs the command in an empty folder, and returns what it passed to `sys.exit`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
+
+    def run(command):
+        monkeypatch.setattr(sys, "argv", ["lossax", *command.split()])
+        with pytest.raises(SystemExit) as leaving:
+            cli.main()
+        return leaving.value.code
+
+    return run
+
+
+def test_demo_shows_each_method_working(lossax, tmp_path):
+    assert lossax("demo --out here") == 0
+    figures = json.loads((tmp_path / "here/results.json").read_text())["figures"]
+    classifiers, (_, kbfgs), (mean_image, rbm) = figures.values()
+    assert all(row["test error, %"] < 5 for row in classifiers)
+    assert classifiers[1]["values in each kernel"] == [2, 2, 2]
+    # The mean image scores 26 nats, and an exact copy 13.8.
+    assert kbfgs["training loss"] < 18
+    assert rbm["RMS pixel error"] < mean_image["RMS pixel error"] / 2
+    assert (tmp_path / "here/report.html").read_text().count("<img") == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("demo --dataset nonesuch", "Unknown image data set 'nonesuch': choose one of digits"),
+        ("demo --dataset mnist --data-dir .", "holds no mnist.npz: give --data-dir"),
+        ("demo --dataset broken --data-dir .", "broken.npz cannot be read"),
+        ("demo --data-dir absent", "absent is not a folder"),
+        ("demo --out broken.npz", "Cannot write to broken.npz"),
+        ("run nonesuch", "Unknown experiment 'nonesuch'"),
+        ("run lab-mlp --set nonesuch=1", "Cannot set 'nonesuch=1'"),
+        ("speed nonesuch", "No case starts with 'nonesuch'"),
+        ("download nonesuch", "Unknown data set 'nonesuch'"),
+        ("download mnist", "`tfds` extra"),
+    ],
+)
+def test_a_fault_is_one_line_and_a_failing_exit(lossax, tmp_path, command, message):
+    (tmp_path / "broken.npz").write_text("<html>Not found</html>")
+    line = lossax(command)  # Python prints a string given to `sys.exit`, and exits with 1.
+    assert message in line
+    assert "\n" not in line
+
+
+def test_list_gives_each_experiment_a_summary(lossax, capsys):
+    assert lossax("list") == 0
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    assert [name for name, _ in lines] == experiments.names()

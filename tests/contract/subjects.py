@@ -1,0 +1,129 @@
+"""Every transformation that the contract covers, and the small problem that it is run on."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import kbfgs_jax
+import lab_jax
+import landscape_jax
+
+RATE = 0.05
+STEPS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A transformation as a function of its rate, with its documented departures."""
+
+    name: str
+    factory: Callable  # The public function; its first argument is `rate_name`.
+    options: tuple = ()
+    rate_name: str = "learning_rate"
+    static_args: tuple = ()  # What `optax.inject_hyperparams` must leave alone.
+    needs_value_fn: bool = False
+    quantizes: bool = False  # Updates of quantized leaves are float32, or they would miss the grid.
+    unchained: Callable | None = None  # Our part, where `factory` chains it with one of optax's.
+
+    def __call__(self, rate=RATE, **options):
+        return self.factory(**{self.rate_name: rate}, **dict(self.options), **options)
+
+
+def _loss_aware(learning_rate, mask=None):
+    return lab_jax.loss_aware(
+        optax.sgd(learning_rate, momentum=0.9), quantizer=lab_jax.ternary(), mask=mask
+    )
+
+
+def _scale_by_kbfgs(learning_rate, mask=None):
+    preconditioner = kbfgs_jax.scale_by_kbfgs(mask=mask)
+    return optax.chain(preconditioner, optax.scale_by_learning_rate(learning_rate))
+
+
+def _rk2(step_size, mask=None):
+    return optax.chain(landscape_jax.rk2(step_size, mask=mask), optax.sgd(step_size))
+
+
+SUBJECTS = [
+    Subject("lab", lab_jax.lab, quantizes=True),
+    Subject("bwn", lab_jax.bwn, quantizes=True),
+    Subject("binary_connect", lab_jax.binary_connect, quantizes=True),
+    Subject("loss_aware", _loss_aware, quantizes=True),
+    Subject("kbfgs", kbfgs_jax.kbfgs, needs_value_fn=True),
+    Subject(
+        "kbfgs_limited",
+        kbfgs_jax.kbfgs,
+        (("memory", 2),),
+        static_args=("memory",),
+        needs_value_fn=True,
+    ),
+    Subject(
+        "scale_by_kbfgs", _scale_by_kbfgs, needs_value_fn=True, unchained=kbfgs_jax.scale_by_kbfgs
+    ),
+    Subject("kbfgs_2020", kbfgs_jax.kbfgs_2020, (("damping", 0.3),), needs_value_fn=True),
+    Subject(
+        "rk2",
+        _rk2,
+        rate_name="step_size",
+        needs_value_fn=True,
+        unchained=lambda: landscape_jax.rk2(RATE),
+    ),
+]
+
+
+def make_params(dtype=np.float32, seed=0):
+    random = np.random.default_rng(seed)
+    draw = lambda *shape: jnp.asarray((0.3 * random.normal(size=shape)).astype(dtype))
+    return {"dense": {"kernel": draw(8, 4), "bias": draw(4)}, "gain": 1 + draw()}
+
+
+def make_batches(steps=STEPS):
+    random = np.random.default_rng(1)
+    return tuple(random.normal(size=(steps, 16, width)).astype(np.float32) for width in (8, 4))
+
+
+def batch_at(step):
+    return tuple(array[step] for array in make_batches())
+
+
+def loss(params, batch, out_sharding=None):
+    x, y = batch
+    z = jnp.matmul(x, params["dense"]["kernel"], out_sharding=out_sharding)
+    return jnp.mean((params["gain"] * jnp.tanh(z + params["dense"]["bias"][None]) - y) ** 2)
+
+
+def update(tx, params, state, batch, loss=loss, **extra_args):
+    value_fn = lambda p: loss(p, batch)
+    return tx.update(jax.grad(value_fn)(params), state, params, value_fn=value_fn, **extra_args)
+
+
+def step(tx, params, state, batch, **options):
+    updates, state = update(tx, params, state, batch, **options)
+    return optax.apply_updates(params, updates), state
+
+
+def scan(tx, params, batches=None, **options):
+    """Returns the parameters after a scan over the batches."""
+    body = lambda carry, batch: (step(tx, *carry, batch, **options), None)
+    return jax.lax.scan(body, (params, tx.init(params)), batches or make_batches())[0][0]
+
+
+@functools.cache
+def compiled(subject):
+    """The subject's jitted `init` and step, shared by the tests so that each compiles once."""
+    tx = subject()
+    return jax.jit(tx.init), jax.jit(functools.partial(step, tx))
+
+
+def loop(subject, params, state=None, steps=range(STEPS)):
+    """Returns parameters and state after a plain Python loop: what the other forms must equal."""
+    init, one_step = compiled(subject)
+    state = init(params) if state is None else state
+    for index in steps:
+        params, state = one_step(params, state, batch_at(index))
+    return params, state
