@@ -1,5 +1,6 @@
 """Turns a recipe into an optax transformation: the state, the start, and the optax contract."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from jax import lax
 
 from _lossax import checks
 from _lossax.trees import PyTree, wide_dtype
+from kbfgs_jax import _sharding
 from kbfgs_jax._factors import all_finite, choose
 from kbfgs_jax._layouts import BlockShape
 from kbfgs_jax._network import Network, Reservation, Scope, ValueFn, fill, floating
@@ -52,6 +54,8 @@ class Recipe(NamedTuple):
         update: Returns the updates and the state, given gradients, state, parameters and
             network. The state holds just this network's layers, all started unless the batch
             was not finite. The driver advances ``count``.
+        blank: If given, the ``curvature`` to begin with, from the block shape, the size of the
+            stack and the dtype. Then only ``warm_start`` calls ``start``.
     """
 
     name: str
@@ -59,6 +63,7 @@ class Recipe(NamedTuple):
     start: Callable[[BlockShape, Moments], Any]
     init: Callable[[PyTree], Any]
     update: Callable[[PyTree, KBFGSState, PyTree, Network], tuple[PyTree, KBFGSState]]
+    blank: Callable[[BlockShape, int, jnp.dtype], Any] | None = None
 
 
 def when(condition: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
@@ -75,15 +80,21 @@ def tally(counter: jax.Array, *events: jax.Array) -> jax.Array:
     return jnp.where(total < counter, jnp.iinfo(counter.dtype).max, total)
 
 
+def _blank(recipe: Recipe, block: BlockShape, count: int, dtype: jnp.dtype) -> Any:
+    if recipe.blank is not None:
+        return jax.tree.map(jnp.copy, recipe.blank(block, count, dtype))  # No shared buffers.
+    sides = (block.inputs,) * (2 if recipe.dense_inputs(block) else 1)
+    moments = Moments(*(jax.ShapeDtypeStruct((count, *shape), dtype) for shape in (sides, (1,))))
+    shapes = jax.eval_shape(lambda moments: recipe.start(block, moments), moments)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+
 def _empty_state(recipe: Recipe, params: PyTree, scope: Scope) -> KBFGSState:
     room = Reservation(params, scope)
-    started, curvature = {}, {}
-    for block, count in room.counts.items():
-        sides = (block.inputs,) * (2 if recipe.dense_inputs(block) else 1)
-        moments = Moments(*(jax.ShapeDtypeStruct((count, *s), room.dtype) for s in (sides, (1,))))
-        shapes = jax.eval_shape(lambda m, block=block: recipe.start(block, m), moments)
-        curvature[str(block)] = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        started[str(block)] = jnp.zeros(count, bool)
+    started = {str(block): jnp.zeros(count, bool) for block, count in room.counts.items()}
+    curvature = {
+        str(block): _blank(recipe, block, n, room.dtype) for block, n in room.counts.items()
+    }
     zero = lambda: jnp.zeros((), jnp.int32)
     # `optax.tree_map_params` calls `init` on no leaves. A leaf where the stacks would be tells it
     # that they are not parameter-shaped.
@@ -134,12 +145,11 @@ def _start(recipe: Recipe, network: Network, moments: dict[str, Moments], stacks
 
 
 def _step(
-    recipe: Recipe, gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
+    recipe: Recipe, network: Network, gradients: PyTree, state: KBFGSState, params: PyTree
 ) -> tuple[PyTree, KBFGSState]:
-    if network.trace.merges and isinstance(state.count, jax.core.Tracer):
-        network.share_first_pass()
+    network.begin(params, share=network.trace.merges)
     stacks = _narrow(state.started, network), _narrow(state.curvature, network)
-    if network.blocks:
+    if network.blocks and recipe.blank is None:
         start = lambda stacks: _start(recipe, network, _moments(recipe, network), stacks)
         stacks = when(~jnp.concatenate(list(stacks[0].values())).all(), start, stacks)
     used = state._replace(started=stacks[0], curvature=stacks[1])
@@ -191,7 +201,10 @@ def transformation(recipe: Recipe, scope: Scope) -> optax.GradientTransformation
             return updates, _warm_state(recipe, state, params, kbfgs_warm_start, scope)
         network = Network(checks.require_value_fn(value_fn, recipe.name), params, scope)
         gradients = floating(updates, params)
-        steps, state = _step(recipe, gradients, state, floating(params, params), network)
+        step = _sharding.untyped(
+            functools.partial(_step, recipe, network), network.trace.mesh, (gradients, state)
+        )
+        steps, state = step(gradients, state, floating(params, params))
         return fill(optax.tree.cast_like(steps, gradients), params, jnp.zeros_like), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from _lossax.trees import Mask, PyTree, is_floating, path_parts, resolve_mask, wide_dtype
-from kbfgs_jax import _layers, _layouts
+from kbfgs_jax import _layers, _layouts, _sharding
 from kbfgs_jax._layers import Layer
 from kbfgs_jax._layouts import BlockShape, Layouts
 from kbfgs_jax._sharding import AxisName, Replicas
@@ -26,6 +26,13 @@ class Scope(NamedTuple):
     mask: Mask | None = None
     layouts: Layouts | None = None
     axis_name: AxisName = None
+
+
+class Measurement(NamedTuple):
+    """One forward and backward pass over the batch."""
+
+    loss: jax.Array  # Over all devices.
+    probes: dict[str, Probe]  # By the name of the stack.
 
 
 def floating(tree: PyTree, like: PyTree) -> PyTree:
@@ -67,7 +74,7 @@ class Network(Reservation):
         self.shapes = [leaf.shape for leaf in self._leaves]
         self.trace = _trace(value_fn, params, self._leaves)
         self.layers = _layers.find(self.trace, self.paths, self.shapes, self.options, self.selected)
-        self._replicas = Replicas.find(scope.axis_name)
+        self._replicas = Replicas.find(scope.axis_name, self._leaves)
         self._stacks: dict[str, list[Layer]] = {}
         for layer in self.layers:
             self._stacks.setdefault(str(layer.option.block), []).append(layer)
@@ -76,7 +83,9 @@ class Network(Reservation):
         }
         members = {leaf for layer in self.layers for leaf in (layer.kernel, layer.bias)}
         self.factored = self._structure.unflatten(i in members for i in range(len(named)))
-        self._present: dict[str, Probe] | None = None
+        self._sites = list(dict.fromkeys(p.site for x in self.layers for p in x.placements))
+        self._params: PyTree = self._leaves
+        self._present: Measurement | None = None
 
     def slots(self, name: str) -> np.ndarray:
         """Returns where the layers of a stack lie among the slots reserved for its shape."""
@@ -111,35 +120,51 @@ class Network(Reservation):
                 start += stack
         return jax.tree.unflatten(jax.tree.structure(others), leaves)
 
-    def probe(self, params: PyTree) -> dict[str, Probe]:
-        """Runs this step's batch forward and backward at ``params``, with no weight gradients."""
-        leaves = optax.tree.cast_like(jax.tree.leaves(params), self._leaves)
-        sites = list(dict.fromkeys(p.site for layer in self.layers for p in layer.placements))
-
+    def _pass(self, leaves: list[jax.Array]) -> tuple[jax.Array, list[Reading]]:
         def loss(nudges: list[jax.Array]) -> tuple[jax.Array, list]:
-            value, taps = self.trace.run(leaves, dict(zip(sites, nudges, strict=True)))
-            return value, list(taps.values())
+            value, taps = self.trace.run(leaves, dict(zip(self._sites, nudges, strict=True)))
+            return self._replicas.average(value), list(taps.values())
 
-        zeros = [jnp.zeros((*site.loops, *site.result.shape), site.result.dtype) for site in sites]
-        gradients, taps = jax.grad(loss, has_aux=True)(zeros)
-        readings = {s: Reading(*tap, g) for s, tap, g in zip(sites, taps, gradients, strict=True)}
+        zeros = [_sharding.zeros_over(site.loops, site.result) for site in self._sites]
+        (value, taps), gradients = jax.value_and_grad(loss, has_aux=True)(zeros)
+        own = map(self._replicas.own_gradient, gradients)
+        return value, [Reading(*tap, gradient) for tap, gradient in zip(taps, own, strict=True)]
 
-        def layer_probe(layer: Layer) -> LayerProbe:
+    def _measure(self, params: PyTree) -> Measurement:
+        pairs = zip(jax.tree.leaves(params), self._leaves, strict=True)
+        leaves = [jnp.asarray(new, old.dtype) for new, old in pairs]
+        value, found = _sharding.typed(self._pass, self.trace.mesh, (self._leaves,))(leaves)
+        readings = dict(zip(self._sites, found, strict=True))
+
+        def probe(layer: Layer) -> LayerProbe:
             bias = None if layer.bias is None else leaves[layer.bias]
-            return LayerProbe(layer, [readings[p.site] for p in layer.placements], bias, self.dtype)
+            seen = [readings[placement.site] for placement in layer.placements]
+            return LayerProbe(layer, seen, bias, self.dtype, self._replicas)
 
-        return {
-            name: Probe(self.blocks[name], [*map(layer_probe, layers)], self._replicas)
+        probes = {
+            name: Probe(self.blocks[name], [*map(probe, layers)], self._replicas)
             for name, layers in self._stacks.items()
         }
+        return Measurement(value, probes)
 
-    def share_first_pass(self) -> None:
-        """Runs the first pass outside any ``lax.cond``, so that XLA merges it with the user's."""
-        self._present = self.probe(self._leaves)
+    def probe(self, params: PyTree) -> dict[str, Probe]:
+        """Runs this step's batch forward and backward at ``params``, with no weight gradients."""
+        return self._measure(params).probes
+
+    def begin(self, params: PyTree, share: bool) -> None:
+        """Sets the present parameters, and with ``share`` runs the first pass at once.
+
+        XLA merges that pass with the user's own, but only if it lies outside any ``lax.cond``.
+        """
+        self._params, self._present = params, self._measure(params) if share else None
+
+    def measure(self) -> Measurement:
+        """Returns the loss and the probes at the present parameters."""
+        return self._measure(self._params) if self._present is None else self._present
 
     def first_pass(self) -> dict[str, Probe]:
-        """Returns ``probe`` at the present parameters, from the shared pass if there is one."""
-        return self.probe(self._leaves) if self._present is None else self._present
+        """Returns the probes at the present parameters."""
+        return self.measure().probes
 
 
 def _trace(value_fn: ValueFn, params: PyTree, leaves: list[jax.Array]) -> Trace:

@@ -11,20 +11,24 @@ from kbfgs_jax._sharding import Replicas
 from kbfgs_jax._tracing import Site
 
 
-def every(stride: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None, jax.Array | None]:
-    """Returns the indices of about every ``stride``-th row, and a weight for each.
+def stride(wanted: int, site: Site) -> int:
+    """Rounds a stride up: one with a factor of the positions would never visit some of them."""
+    return next(step for step in itertools.count(wanted) if math.gcd(step, site.positions) == 1)
+
+
+def every(wanted: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None, jax.Array | None]:
+    """Returns the indices of about every ``wanted``-th row, and a weight for each.
 
     Both have the shape (*loops, chosen), and are ``None`` for all rows. The choice goes by a
     row's place in the whole batch, so it is the same however devices share the batch.
     """
-    if stride == 1:
+    if wanted == 1:
         return None, None
-    # A stride that shared a factor with the positions would never visit some of them.
-    stride = next(s for s in itertools.count(stride) if math.gcd(s, site.positions) == 1)
+    step = stride(wanted, site)
     turns = jnp.arange(math.prod(site.loops)).reshape(*site.loops, 1)
-    first = (turns - replicas.index() * site.rows) % stride
-    chosen = first + jnp.arange(0, site.rows, stride).reshape(*(1 for _ in site.loops), -1)
-    return jnp.minimum(chosen, site.rows - 1), jnp.where(chosen < site.rows, stride**0.5, 0)
+    first = (turns - replicas.index() * site.rows) % step
+    chosen = first + jnp.arange(0, site.rows, step).reshape(*(1 for _ in site.loops), -1)
+    return jnp.minimum(chosen, site.rows - 1), jnp.where(chosen < site.rows, step**0.5, 0)
 
 
 def _gather(values: jax.Array, sources: np.ndarray, axis: int) -> jax.Array:

@@ -1,12 +1,20 @@
-"""What K-BFGS needs on several devices: explicit axes, ``shard_map``, and sharded factors."""
+"""What K-BFGS needs on several devices: mapped axes, explicit axes, and sharded factors."""
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from _lossax.trees import PyTree
 
 AxisName: TypeAlias = Hashable | Sequence[Hashable] | None
+
+
+def _varying(aval: Any) -> frozenset[Hashable]:
+    return aval.manual_axis_type.varying
 
 
 class Replicas(NamedTuple):
@@ -15,22 +23,71 @@ class Replicas(NamedTuple):
     axes: tuple[Hashable, ...]
 
     @classmethod
-    def find(cls, axis_name: AxisName) -> "Replicas":
-        """Takes the named axes or, for ``None``, those of the enclosing ``shard_map``."""
-        if axis_name is None:
-            return cls(tuple(jax.sharding.get_abstract_mesh().manual_axes))
-        return cls(tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,))
+    def find(cls, axis_name: AxisName, leaves: Sequence[jax.Array]) -> Self:
+        """Takes the named axes or, for ``None``, those of a ``shard_map`` that share the leaves."""
+        if axis_name is not None:
+            return cls(tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,))
+        split = {axis for leaf in leaves for axis in _varying(jax.typeof(leaf))}
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        return cls(tuple(axis for axis in manual if axis not in split))
 
     @property
     def size(self) -> int:
         return lax.axis_size(self.axes) if self.axes else 1
 
-    def index(self) -> jax.Array | int:
+    def index(self) -> jax.Array | int:  # type: ignore[override]
         return lax.axis_index(self.axes) if self.axes else 0
 
     def local(self, x: jax.Array) -> jax.Array:
-        """Marks a replicated array as each device's own, so that gradients by it are not summed."""
-        return lax.pcast(x, self.axes, to="varying") if self.axes else x
+        """Marks an array as each device's own, so that gradients by it are not summed."""
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        axes = tuple(a for a in self.axes if a in manual and a not in _varying(jax.typeof(x)))
+        return lax.pcast(x, axes, to="varying") if axes else x
 
     def average(self, x: jax.Array) -> jax.Array:
-        return lax.pmean(x, self.axes) if self.axes else x
+        return lax.pmean(self.local(x), self.axes) if self.axes else x
+
+    def _tracked(self) -> frozenset[Hashable]:
+        """The axes for which types say what varies; none without ``check_vma``."""
+        return _varying(jax.typeof(self.local(jnp.zeros(())))) if self.axes else frozenset()
+
+    def splitting(self, aval: Any) -> Self:
+        """Returns the axes that share out a value's rows, as opposed to repeating them."""
+        repeating = self._tracked() - _varying(aval)
+        return type(self)(tuple(axis for axis in self.axes if axis not in repeating))
+
+    def own_gradient(self, gradient: jax.Array) -> jax.Array:
+        """Turns a gradient of the ``average`` loss into that of this device's own mean loss."""
+        # Untracked, the gradient of `pmean` is `pmean`, which already hands each device a one.
+        axes = tuple(self._tracked() & _varying(jax.typeof(gradient)))
+        return gradient * lax.axis_size(axes) if axes else gradient
+
+
+def zeros_over(loops: tuple[int, ...], aval: Any) -> jax.Array:
+    """Returns zeros for each turn of some loops, which can be added to a value of type ``aval``."""
+    typed = aval.sharding.mesh.explicit_axes
+    spec = PartitionSpec(*(None for _ in loops), *aval.sharding.spec) if typed else None
+    zeros = jnp.zeros((*loops, *aval.shape), aval.dtype, out_sharding=spec)
+    return Replicas(tuple(_varying(aval))).local(zeros)
+
+
+def _specs(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jax.typeof(x).sharding.spec, tree)
+
+
+def untyped(fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree) -> Callable[..., PyTree]:
+    """Lets the compiler shard the work of ``fn``; the results are sharded as ``like`` is."""
+
+    def wrapped(*args: PyTree) -> PyTree:
+        with jax.sharding.use_abstract_mesh(mesh):
+            axes = mesh.explicit_axes
+            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=_specs(like))(*args)
+
+    return wrapped if mesh.explicit_axes else fn
+
+
+def typed(fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree) -> Callable[..., PyTree]:
+    """Inside ``untyped``, gives ``fn`` the explicit axes back, and arguments sharded as ``like``."""
+    if not mesh.explicit_axes:
+        return fn
+    return jax.sharding.explicit_axes(fn, axes=mesh.explicit_axes, in_sharding=_specs(like))

@@ -35,6 +35,7 @@ class Rows(NamedTuple):
     """A second moment kept as rows R, scaled so that it equals RᵀR. Some rows may be zero."""
 
     local: jax.Array  # This device's rows: (stack, rows, size).
+    count: np.ndarray  # How many rows were sampled on all devices, on average: (stack, 1).
     replicas: Replicas
 
     def action(self, vectors: jax.Array, precision: lax.PrecisionLike = EXACT) -> jax.Array:
@@ -79,7 +80,7 @@ def _over_loops(fn: Callable[..., jax.Array], site: Site) -> Callable[..., jax.A
     return functools.reduce(lambda fn, _: jax.vmap(fn), site.loops, fn)
 
 
-def _tally(layer: Layer, field: str, size: int, weight: Callable[[Placement], int]) -> np.ndarray:
+def _tally(layer: Layer, field: str, size: int, weight: Callable[[Placement], float]) -> np.ndarray:
     """Sums a weight for each site over all the turns at which it meets each index."""
     total = np.zeros(size)
     for placement in layer.placements:
@@ -93,9 +94,14 @@ class LayerProbe:
     """The statistics of one layer: sums over this device's rows, divided by their number."""
 
     def __init__(
-        self, layer: Layer, readings: Sequence[Reading], bias: jax.Array | None, dtype: jnp.dtype
+        self,
+        layer: Layer,
+        readings: Sequence[Reading],
+        bias: jax.Array | None,
+        dtype: jnp.dtype,
+        replicas: Replicas,
     ):
-        self._layer, self._bias, self._dtype = layer, bias, dtype
+        self._layer, self._bias, self._dtype, self._replicas = layer, bias, dtype, replicas
         self._sites = list(zip(layer.placements, readings, strict=True))
         self._stack, self._inputs, self.outputs = stack, _, outputs = layer.sizes
         self.inputs = self._inputs + (bias is not None)
@@ -140,21 +146,27 @@ class LayerProbe:
         read: Callable[[Placement, Reading, jax.Array | None], tuple[jax.Array, np.ndarray]],
         size: int,
         limit: int | None,
-        replicas: Replicas,
-    ) -> jax.Array:
+        scale: np.ndarray,
+    ) -> Rows:
         """Gathers about ``limit`` rows a matrix, weighted so that RᵀR estimates the full sum."""
+        splits = {p.site: self._replicas.splitting(p.site.result) for p, _ in self._sites}
+        count = lambda stride: _tally(
+            self._layer, "matrices", self._stack,
+            lambda p: p.site.rows * splits[p.site].size / _rows.stride(stride, p.site),
+        )  # fmt: skip
+        wanted = 1 if limit is None else math.ceil(count(1).max() / limit)
         parts = []
         for placement, reading in self._sites:
-            wanted = 1 if limit is None else math.ceil(self._rows.max() * replicas.size / limit)
-            chosen, weights = _rows.every(wanted, placement.site, replicas)
+            chosen, weights = _rows.every(wanted, placement.site, splits[placement.site])
             rows, columns = read(placement, reading, chosen)
             rows = rows.astype(self._dtype)
             if weights is not None:
                 rows *= weights[..., None, :, None].astype(self._dtype)
             parts.append(_rows.arrange(rows, placement.matrices, columns, self._stack, size))
-        return jnp.concatenate(parts, axis=1)
+        counts = count(wanted).astype(self._dtype)[:, None]
+        return Rows(jnp.concatenate(parts, axis=1) * scale, counts, self._replicas)
 
-    def input_rows(self, size: int, limit: int | None, replicas: Replicas) -> jax.Array:
+    def input_rows(self, size: int, limit: int | None) -> Rows:
         def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
             rows = _over_loops(placement.site.product.rows, placement.site)(reading.data, chosen)
             columns = np.where(placement.inputs < 0, -1, placement.inputs % self._inputs)
@@ -165,9 +177,9 @@ class LayerProbe:
             return rows, np.pad(columns, last, constant_values=self._inputs)
 
         scale = np.sqrt(self.positions / self._rows)
-        return self._sample(read, size, limit, replicas) * scale[..., None]
+        return self._sample(read, size, limit, scale[..., None])
 
-    def output_rows(self, size: int, limit: int | None, replicas: Replicas) -> jax.Array:
+    def output_rows(self, size: int, limit: int | None) -> Rows:
         def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
             site, (groups, outputs) = placement.site, placement.outputs.shape[-2:]
 
@@ -184,7 +196,7 @@ class LayerProbe:
         scale = np.pad(
             np.sqrt(self._output_rows) / self.positions, [(0, 0), (0, size - self.outputs)]
         )
-        return self._sample(read, size, limit, replicas) * scale[:, None]
+        return self._sample(read, size, limit, scale[:, None])
 
     def _collect(self, total: Callable[[Site, Reading], jax.Array]) -> jax.Array:
         shape = self._stack, self.outputs
@@ -251,28 +263,26 @@ class Probe:
         """Returns the diagonal of A: (stack, inputs)."""
         return self.positions * self._mean(power=2)
 
-    def _rows(self, parts: Sequence[jax.Array]) -> Rows:
-        most = max(part.shape[1] for part in parts)
-        padded = [jnp.pad(x, [(0, 0), (0, most - x.shape[1]), (0, 0)]) for x in parts]
-        return Rows(jnp.concatenate(padded), self._replicas)
+    def _stack_rows(self, parts: Sequence[Rows]) -> Rows:
+        most = max(part.local.shape[1] for part in parts)
+        padded = [jnp.pad(x, [(0, 0), (0, most - x.shape[1]), (0, 0)]) for x, _, _ in parts]
+        counts = np.concatenate([part.count for part in parts])
+        return Rows(jnp.concatenate(padded), counts, self._replicas)
 
     def input_rows(self, limit: int | None = None) -> Rows:
         """Returns A as rows, estimated from about ``limit`` of them if there are more."""
-        arguments = self._block.inputs, limit, self._replicas
-        return self._rows([layer.input_rows(*arguments) for layer in self._layers])
+        return self._stack_rows([x.input_rows(self._block.inputs, limit) for x in self._layers])
 
     def output_rows(self, limit: int | None = None) -> Rows:
         """Returns G as rows, estimated from about ``limit`` of them if there are more."""
-        arguments = self._block.outputs, limit, self._replicas
-        return self._rows([layer.output_rows(*arguments) for layer in self._layers])
+        return self._stack_rows([x.output_rows(self._block.outputs, limit) for x in self._layers])
 
     def gram(self) -> jax.Array:
         """Returns A: (stack, inputs, inputs)."""
         # One layer at a time, since a convolution's patches are far larger than its input.
-        rows = (
-            layer.input_rows(self._block.inputs, None, self._replicas) for layer in self._layers
+        return jnp.concatenate(
+            [x.input_rows(self._block.inputs, None).gram() for x in self._layers]
         )
-        return jnp.concatenate([Rows(part, self._replicas).gram() for part in rows])
 
     def output_mean(self) -> jax.Array:
         """Returns z̄, the mean pre-activation with its bias: (stack, outputs)."""

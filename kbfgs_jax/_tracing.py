@@ -37,7 +37,7 @@ class Site:
     product: _products.Product
     data_operand: int
     kept_axes: tuple[int, ...]  # The result's axes for groups and outputs; the others hold rows.
-    result: jax.ShapeDtypeStruct
+    result: Any  # Its type: shape, dtype and sharding.
     loops: tuple[int, ...]  # Lengths of the enclosing scans, outermost first.
     # For each leaf added to the result, its flat index at each of (*loops, groups, outputs).
     biases: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
@@ -91,6 +91,7 @@ class Trace:
         readers: For each leaf, the names of the other operations that read it.
         hidden: For each leaf that enters control flow which cannot be opened, that flow's name.
         merges: Whether XLA can merge an evaluation with the user's own at the same parameters.
+        mesh: The abstract mesh of the loss, which may be empty.
     """
 
     def __init__(self, fn: Callable[[list[jax.Array]], jax.Array], leaves: Sequence[jax.Array]):
@@ -104,6 +105,7 @@ class Trace:
         self.readers: list[set[str]] = [set() for _ in leaves]
         self.hidden: dict[int, str] = {}
         self.merges = True
+        self.mesh = self._program.outvars[0].aval.sharding.mesh
         origins: list[_Origins] = [
             [(number, _views.whole(leaf.shape))] if leaf.size else []
             for number, leaf in enumerate(leaves)
@@ -329,8 +331,7 @@ def _find_site(
     form = _FORMS[eqn.primitive.name](eqn, kernel)
     if form is None or not is_floating(result) or 0 in (*loops, *result.shape):
         return None
-    shape = jax.ShapeDtypeStruct(result.shape, result.dtype)
-    site = Site(form.product, 1 - kernel, tuple(form.kept_axes), shape, loops)
+    site = Site(form.product, 1 - kernel, tuple(form.kept_axes), result, loops)
     uses = [(leaf, _use(site, form, view)) for leaf, view in kernels[kernel]]
     found = [(leaf, use) for leaf, use in uses if use is not None]
     return (site, found) if len(found) == len(uses) else None
