@@ -152,7 +152,7 @@ def train(
             row["seconds"] += time.perf_counter() - ready
             traces.append(trace)
         row |= {
-            f"batch_{name}": float(np.concatenate([t[name] for t in traces]).mean(dtype=float))
+            f"batch_{name}": float(np.hstack([t[name] for t in traces]).mean(dtype=float))
             for name in traces[0]
         }
         history.append({"epoch": epoch, "step": epoch * steps} | row)
@@ -240,7 +240,8 @@ def _scan_steps(loss: Loss, optimizer: Optimizer, monitor: Monitor | None, mesh:
             )
             return after, metrics | (monitor(grads, state, after) if monitor else {})
 
-        return jax.lax.scan(step, state, rows)
+        # A scan of one step would still be a loop; see `_convolves_on_cpu`.
+        return step(state, rows[0]) if len(rows) == 1 else jax.lax.scan(step, state, rows)
 
     return jax.jit(scan, donate_argnums=0, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
