@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 
 @jax.custom_jvp
 def sign(x: ArrayLike) -> jax.Array:
-    """Returns +1 where ``x >= 0`` and -1 elsewhere, with a straight-through gradient.
+    """Returns +1 where `x >= 0` and -1 elsewhere, with a straight-through gradient.
 
     Both zeros give +1, so there is never a third value; only NaN stays NaN. The derivative is 1
-    where ``|x| <= 1`` and 0 elsewhere. With :func:`lab`, :func:`bwn` or :func:`binary_connect`
+    where `|x| <= 1` and 0 elsewhere. With `lab`, `bwn` or `binary_connect`
     weights, this activation gives the methods called LAB2, XNOR and BNN.
 
     Examples:

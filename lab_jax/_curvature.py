@@ -1,4 +1,4 @@
-"""Estimates of the loss's diagonal curvature ``d``, which weighs each quantization error."""
+"""Estimates of the loss's diagonal curvature `d`, which weighs each quantization error."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,16 +16,16 @@ _STATES_WITH_MOMENT = (optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.
 
 
 class Curvature(NamedTuple):
-    """A plug-in for :func:`loss_aware`: three pure functions.
+    """A plug-in for `loss_aware`: three pure functions.
 
-    ``latent`` is shaped like the parameters, with `optax.MaskedNode` for leaves that stay float.
-    ``inner_state`` is the inner optimizer's, and ``count`` the number of steps, this one included.
+    `latent` is shaped like the parameters, with `optax.MaskedNode` for leaves that stay float.
+    `inner_state` is the inner optimizer's, and `count` the number of steps, this one included.
 
     Attributes:
-        init: ``(latent, inner_state) -> state``.
-        update: ``(grads, state, params, count, **extra_args) -> state``, at the quantized
+        init: `(latent, inner_state) -> state`.
+        update: `(grads, state, params, count, **extra_args) -> state`, at the quantized
             parameters.
-        estimate: ``(state, latent, inner_state, count) -> d``, a tree like ``latent`` of positive
+        estimate: `(state, latent, inner_state, count) -> d`, a tree like `latent` of positive
             values that broadcast to its leaves. A factor common to a leaf changes nothing.
     """
 
@@ -74,7 +74,7 @@ def second_moment(b2: ArrayLike = 0.999, eps: ArrayLike = 1e-8) -> Curvature:
     """Returns the paper's d = eps + sqrt(v̂), from Adam's average v of squared gradients.
 
     Where the inner optimizer keeps such an average of a leaf (Adam and its variants, RMSProp), that
-    one is used and costs no memory; ``b2`` then only corrects its bias. Other leaves get their own.
+    one is used and costs no memory; `b2` then only corrects its bias. Other leaves get their own.
     The paper also divides by the learning rate, which changes no rule.
     """
     _check_averaging(b2, eps)
@@ -125,12 +125,12 @@ def hutchinson(
     """Returns d = eps + |h|, with h an average of Hutchinson's estimates of the Hessian's diagonal.
 
     Each estimate is z ⊙ Hz for random signs z. It costs a Hessian-vector product, about two more
-    gradients, and ``update`` needs ``value_fn``. The average is one copy of the quantized leaves.
+    gradients, and `update` needs `value_fn`. The average is one copy of the quantized leaves.
 
     Args:
         key: The source of the signs; it is folded with the step count.
         b2: The decay of the average, per estimate.
-        eps: Keeps ``d`` positive.
+        eps: Keeps `d` positive.
         every: Take an estimate at the first step and then once in this many.
     """
     _check_averaging(b2, eps)

@@ -20,7 +20,7 @@ from lab_jax._state import find_states, locate, quantized_leaves
 
 
 class LeafSummary(NamedTuple):
-    """One row of a :class:`Summary`."""
+    """One row of a `Summary`."""
 
     name: str
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class Summary:
 
     @property
     def packed_bytes(self) -> int:
-        """The size of a file from :func:`save`, less its header."""
+        """The size of a file from `save`, less its header."""
         return sum(row.packed_bytes for row in self.rows)
 
     def __repr__(self) -> str:
@@ -144,12 +144,12 @@ def check_convergence(
     below, so a run can refute the assumption but never prove it.
 
     Args:
-        value_fn: The loss on one fixed batch, without dropout, as a function of ``params``.
+        value_fn: The loss on one fixed batch, without dropout, as a function of `params`.
         params: The quantized parameters.
         state: The optimizer's state, after at least one step.
         learning_rate: Its value at this step.
         key: For the start of the power iteration.
-        curvature: The optimizer's plug-in; by default :func:`second_moment` with its defaults.
+        curvature: The optimizer's plug-in; by default `second_moment` with its defaults.
         iterations: Hessian-vector products to spend.
     """
     check_count("iterations", iterations)

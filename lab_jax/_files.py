@@ -1,9 +1,9 @@
 """Packed models as safetensors files.
 
-The file's metadata has ``format``, ``version``, a CRC-32 ``checksum``, and ``leaves``: a JSON list
-with each leaf's ``path``. A plain leaf is one tensor, named by its path. A packed leaf also lists
-its ``shape``, ``dtype`` and ``alphabet``, and has the tensors ``NAME:scale``, perhaps
-``NAME:negative_scale``, and ``NAME:bits``. That is uint8 with a row for each bit of a code's
+The file's metadata has `format`, `version`, a CRC-32 `checksum`, and `leaves`: a JSON list
+with each leaf's `path`. A plain leaf is one tensor, named by its path. A packed leaf also lists
+its `shape`, `dtype` and `alphabet`, and has the tensors `NAME:scale`, perhaps
+`NAME:negative_scale`, and `NAME:bits`. That is uint8 with a row for each bit of a code's
 position in the alphabet, holding the weights in row-major order, eight to a byte, lowest bit first.
 """
 
@@ -50,7 +50,7 @@ def _to_tensors(name: Name, leaf: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         return {"shape": leaf.shape, "dtype": leaf.dtype.name, "alphabet": leaf.alphabet}, arrays
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
         raise TypeError(
-            f"The leaf {label(name)} is a {type(leaf).__name__}, not an array. Save the arrays only."
+            f"The leaf {label(name)} is a {type(leaf).__name__}, not an array: leave it out."
         )
     if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return {"key": str(jax.random.key_impl(leaf))}, {"": jax.random.key_data(leaf)}
@@ -83,7 +83,7 @@ def _from_tensors(entry: dict[str, Any], tensors: Tensors) -> Any:
 
 
 def save(path: PathLike, packed: PyTree) -> None:
-    """Writes the result of :func:`pack` as a safetensors file, all of it or nothing.
+    """Writes the result of `pack` as a safetensors file, all of it or nothing.
 
     A quantized leaf takes exactly its rule's bits for each weight, rounded up to whole bytes, plus
     its scales. Other leaves are stored as they are.
@@ -143,16 +143,16 @@ def _nest(leaves: dict[Name, Any]) -> PyTree:
 
 
 def load(path: PathLike, like: PyTree | None = None) -> PyTree:
-    """Reads a file from :func:`save`, with its quantized leaves still packed.
+    """Reads a file from `save`, with its quantized leaves still packed.
 
     Args:
         path: The file. Reading it runs no code from it.
         like: A tree whose structure the result takes: the parameters, or their
-            ``jax.eval_shape``. Without it the result is nested dicts with string keys.
+            `jax.eval_shape`. Without it the result is nested dicts with string keys.
 
     Raises:
         ValueError: If the file is truncated, damaged, foreign or from a newer version, or if its
-            leaves and those of ``like`` differ in name or shape.
+            leaves and those of `like` differ in name or shape.
     """
     leaves = _read(os.fspath(path))
     if like is None:

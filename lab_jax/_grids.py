@@ -21,7 +21,7 @@ LEVEL_BITS = 16
 
 
 def round_scale(scale: jax.Array, dtype: DTypeLike, code_bits: int = 0) -> jax.Array:
-    """Rounds a scale to fit ``dtype``, and its products with the codes to fit `LEVEL_BITS`."""
+    """Rounds a scale to fit `dtype`, and its products with the codes to fit `LEVEL_BITS`."""
     mantissa_bits = min(LEVEL_BITS - code_bits - 1, jnp.finfo(dtype).nmant)
     return jax.lax.reduce_precision(scale, jnp.finfo(scale.dtype).nexp, mantissa_bits)
 
@@ -32,12 +32,12 @@ def in_steps(magnitude: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def nearest_integer(x: jax.Array, top: int) -> jax.Array:
-    """Rounds ``x >= 0`` to one of 0, 1, 2, ..., ``top``; ties go toward zero."""
+    """Rounds `x >= 0` to one of 0, 1, 2, ..., `top`; ties go toward zero."""
     return jnp.clip(jnp.ceil(x - 0.5), 0, top)
 
 
 def nearest_power(x: jax.Array, top: int) -> jax.Array:
-    """Rounds ``x >= 0`` to one of 0, 1, 2, 4, ..., ``top``; ties go toward zero."""
+    """Rounds `x >= 0` to one of 0, 1, 2, 4, ..., `top`; ties go toward zero."""
     # Rounding log2(x) would put the boundaries at geometric means, which are not nearest.
     code = nearest_integer(x, 1)
     for low, high in itertools.pairwise(2**power for power in range(top.bit_length())):
@@ -51,7 +51,7 @@ def _signed(code: jax.Array, w: jax.Array) -> jax.Array:
 
 
 class BinaryGrid(NamedTuple):
-    """The levels ``scale * {-1, +1}``."""
+    """The levels `scale * {-1, +1}`."""
 
     scale: jax.Array  # One per group; float32 or wider, as in every grid.
 
@@ -63,7 +63,7 @@ class BinaryGrid(NamedTuple):
 
 
 class TernaryGrid(NamedTuple):
-    """The levels ``scale * {-1, 0, +1}``."""
+    """The levels `scale * {-1, 0, +1}`."""
 
     scale: jax.Array
     threshold: jax.Array  # One per group: magnitudes up to this become 0.
@@ -76,7 +76,7 @@ class TernaryGrid(NamedTuple):
 
 
 class TwoScaleGrid(NamedTuple):
-    """The levels ``{-negative_scale, 0, +scale}``."""
+    """The levels `{-negative_scale, 0, +scale}`."""
 
     scale: jax.Array
     negative_scale: jax.Array
@@ -89,7 +89,7 @@ class TwoScaleGrid(NamedTuple):
 
 
 class LinearGrid(NamedTuple):
-    """The levels ``scale * {0, ±1, ±2, ..., ±k}``."""
+    """The levels `scale * {0, ±1, ±2, ..., ±k}`."""
 
     scale: jax.Array
     fitted: jax.Array  # The scale before rounding, which would swallow its small changes.
@@ -103,7 +103,7 @@ class LinearGrid(NamedTuple):
 
 
 class LogGrid(NamedTuple):
-    """The levels ``scale * {0, ±1, ±2, ±4, ..., ±2^(k-1)}``; the fields are `LinearGrid`'s."""
+    """The levels `scale * {0, ±1, ±2, ±4, ..., ±2^(k-1)}`; the fields are `LinearGrid`'s."""
 
     scale: jax.Array
     fitted: jax.Array

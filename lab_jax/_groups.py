@@ -1,7 +1,7 @@
 """Groups of weights that share a scale.
 
-A leaf's scales form an array with as many axes as the leaf. An axis of length ``g`` there cuts
-the leaf's axis into ``g`` equal blocks: 1 shares a scale along it, and the full length gives each
+A leaf's scales form an array with as many axes as the leaf. An axis of length `g` there cuts
+the leaf's axis into `g` equal blocks: 1 shares a scale along it, and the full length gives each
 index its own. So the shape of the scales says all there is to know about the groups.
 """
 
@@ -15,6 +15,11 @@ import jax.numpy as jnp
 
 _LONGEST_FOLD = 8  # At 16, the longer rules are no longer unrolled and vectorized.
 _SMALLEST_FOLDED = 2**14  # Smaller leaves stay in the cache anyway.
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    """Returns the largest divisor of `number` up to `limit`."""
+    return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
 
 
 def spread(scale: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -82,10 +87,7 @@ class Groups:
         long. It fuses a joint reduction with its operands, and vectorizes one that is short.
         """
         shape, dtype = blocks[0].shape, blocks[0].dtype
-        folds = {
-            axis: max(n for n in range(1, _LONGEST_FOLD + 1) if shape[axis] % n == 0)
-            for axis in self._inner_axes
-        }
+        folds = {axis: largest_divisor(shape[axis], _LONGEST_FOLD) for axis in self._inner_axes}
         axis = max(folds, key=lambda axis: folds[axis])
         split = [x.reshape(*shape[:axis], -1, folds[axis], *shape[axis + 1 :]) for x in blocks]
         start = [jnp.array(0 if n < sums else -jnp.inf, dtype) for n in range(len(blocks))]

@@ -1,6 +1,6 @@
 """Matching the leaves of parameters, gradients and state by name.
 
-Structure will not do: Flax shows ``init`` boxed variables and ``update`` bare arrays, and the
+Structure will not do: Flax shows `init` boxed variables and `update` bare arrays, and the
 state has entries for the quantized leaves only.
 """
 
@@ -35,7 +35,7 @@ def replace(
 
 
 def mirror(params: PyTree, values: Mapping[Name, Any], *, keep_boxes: bool = True) -> PyTree:
-    """Returns a tree like ``params`` that holds ``values``, and `optax.MaskedNode` elsewhere.
+    """Returns a tree like `params` that holds `values`, and `optax.MaskedNode` elsewhere.
 
     A Flax box carries its parameter's sharding, so it suits only values of that shape.
     """

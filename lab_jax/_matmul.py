@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -10,47 +9,59 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from lab_jax._activations import sign
+from lab_jax._groups import largest_divisor
 from lab_jax._packed import WORD_BITS, PackedArray, decode, is_packed, to_words
 
-# The largest batches for which working on the bits beats unpacking them, measured on a CPU.
-_TABLE_BATCH = 2
-_POPCOUNT_BATCH = 8
-_BLOCK_WEIGHTS = 2**21  # A CPU unpacks this many weights at a time, which stay in its cache.
+# Where one method overtakes another, measured on a CPU.
+_TABLE_BATCH = 2  # Lookup tables up to here, then unpacking.
+_POPCOUNT_CHUNK = 16  # Inputs that share one pass over the kernel.
+_BLOCK_WEIGHTS = 2**21  # So many weights are unpacked at a time, and stay in the cache.
+_ACCELERATOR_POPCOUNT_BATCH = 8  # Beyond this, matrix units are the better choice.
 
 
-def _add_rows(x: jax.Array) -> jax.Array:
-    """Sums the middle of three axes without writing ``x`` to memory.
-
-    XLA on a CPU hands a plain sum to a library that needs its operand stored, but fuses one that it
-    does not recognize, and vectorizes it if it is short.
-    """
-    fold = math.gcd(x.shape[1], 16)
-    x = x.reshape(len(x), -1, fold, x.shape[-1])
-    disguised = lambda a, b: a - (-b)
+def _fused_sum(x: jax.Array, axis: int) -> jax.Array:
+    """Sums without storing `x`: XLA on a CPU fuses a joint reduction, but not a plain one."""
     zero = jnp.zeros((), x.dtype)
-    return jax.lax.reduce(jax.lax.reduce(x, zero, disguised, (2,)), zero, disguised, (1,))
+    add = lambda a, b: (a[0] + b[0], a[1] + b[1])
+    # Both results are the sum. Using both keeps the reduction a joint one.
+    return jnp.maximum(*jax.lax.reduce((x, x), (zero, zero), add, (axis,)))
+
+
+def _sum_words(x: jax.Array, longest: int) -> jax.Array:
+    """Sums the middle of three axes, first in runs short enough to be unrolled and vectorized."""
+    run = largest_divisor(x.shape[1], longest)
+    return _fused_sum(x.reshape(len(x), x.shape[1] // run, run, x.shape[2]), 2).sum(1)
 
 
 def _by_popcount(x: jax.Array, kernel: PackedArray) -> jax.Array:
     """Each pair of differing signs takes 2 from the largest possible sum."""
     signs = to_words((x >= 0)[:, :, None])
-    differing = jax.lax.population_count(signs ^ kernel.words).astype(jnp.int32)
-    return x.shape[1] - 2 * _add_rows(differing)
+    count = lambda words: jax.lax.population_count(words).astype(jnp.int32)
+    if len(x) <= _POPCOUNT_CHUNK:
+        return x.shape[1] - 2 * _sum_words(count(signs ^ kernel.words), longest=32)
+    # Longer batches repay a transposed copy of the kernel, along which a whole sum vectorizes.
+    columns = kernel.words.mT
+    padded = jnp.pad(signs.mT, ((0, -len(x) % _POPCOUNT_CHUNK), (0, 0), (0, 0)))
+    chunks = padded.reshape(-1, _POPCOUNT_CHUNK, *padded.shape[1:])
+    differing = jax.lax.map(lambda chunk: _fused_sum(count(chunk ^ columns), 2), chunks)
+    return x.shape[1] - 2 * differing.reshape(len(padded), -1)[: len(x)]
 
 
 def _by_table(x: jax.Array, kernel: PackedArray) -> jax.Array:
     """Looks up each byte of the kernel among the 256 signed sums of its eight inputs."""
     patterns = np.unpackbits(np.arange(256, dtype=np.uint8)[None], 0, bitorder="little") * 2.0 - 1
-    x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % WORD_BITS))).reshape(len(x), -1, 4, 8)
-    tables = jnp.matmul(x, patterns.astype(x.dtype)[None, None], precision="highest")
-    shifts = np.arange(0, WORD_BITS, 8, dtype=np.uint32)[None, None, :, None]
-    index = ((kernel.words[:, :, None] >> shifts) & 255).astype(jnp.int32)
-    sums = jnp.take_along_axis(tables, index, 3, mode="promise_in_bounds")
-    return _add_rows(sums.reshape(len(x), -1, kernel.shape[1]))
+    eights = jnp.pad(x, ((0, 0), (0, -x.shape[1] % WORD_BITS))).reshape(-1, 8)
+    tables = (eights @ patterns.astype(x.dtype)).reshape(len(x), -1, 4, 256)
+
+    def look_up(byte: int) -> jax.Array:
+        index = ((kernel.words >> 8 * byte) & 255).astype(jnp.int32)
+        return jnp.take_along_axis(tables[:, :, byte], index, 2, mode="promise_in_bounds")
+
+    return _sum_words(look_up(0) + look_up(1) + look_up(2) + look_up(3), longest=4)
 
 
 def _by_unpacking(x: jax.Array, kernel: PackedArray, *, scaled: bool) -> jax.Array:
-    """Multiplies by the codes, or if ``scaled`` by the weights themselves."""
+    """Multiplies by the codes, or if `scaled` by the weights themselves."""
     weights = decode(kernel).astype(x.dtype) if scaled else kernel.codes(x.dtype)
     wide = jnp.int32 if x.dtype == jnp.int8 else jnp.promote_types(x.dtype, jnp.float32)
     return jnp.matmul(x, weights, preferred_element_type=wide)
@@ -89,24 +100,28 @@ def _matmul(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array
     scaled = len(kernel.scale) > 1 or kernel.negative_scale is not None
     on_bits = kernel.bits == 1 and not scaled
     in_integers = binary_inputs and not scaled and kernel.alphabet[-1] <= 127
-    inputs = sign(x) if binary_inputs else x
 
     def on_cpu(x: jax.Array) -> jax.Array:
-        if on_bits and 0 < len(x) <= _TABLE_BATCH:
+        if on_bits and binary_inputs:
+            return _by_popcount(x, kernel).astype(wide)
+        if on_bits and len(x) <= _TABLE_BATCH:
             return _by_table(x.astype(wide), kernel)
         return _by_blocks(
             x.astype(jnp.int8 if in_integers else wide), kernel, scaled=scaled
         ).astype(wide)
 
     def elsewhere(x: jax.Array) -> jax.Array:
+        if on_bits and binary_inputs and len(x) <= _ACCELERATOR_POPCOUNT_BATCH:
+            return _by_popcount(x, kernel).astype(wide)
         # Signs and these codes are exact in bfloat16, and the sum is kept in float32.
         x = x.astype(jnp.bfloat16) if in_integers else x
         return _by_unpacking(x, kernel, scaled=scaled).astype(wide)
 
-    if on_bits and binary_inputs and 0 < len(x) <= _POPCOUNT_BATCH:
-        result = _by_popcount(x, kernel).astype(wide)
-    else:
-        result = jax.lax.platform_dependent(inputs, cpu=on_cpu, default=elsewhere)
+    if not len(x):
+        return jnp.zeros(shape, dtype)
+    result = jax.lax.platform_dependent(
+        sign(x) if binary_inputs else x, cpu=on_cpu, default=elsewhere
+    )
     if in_integers:  # Integers cannot carry a NaN through.
         result = jnp.where(jnp.isnan(x).any(1, keepdims=True), jnp.nan, result)
     if not scaled:
@@ -115,18 +130,18 @@ def _matmul(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array
 
 
 def matmul(x: ArrayLike, packed_kernel: PackedArray, *, binary_inputs: bool = False) -> jax.Array:
-    """Returns ``x @ kernel`` without keeping the unpacked kernel.
+    """Returns `x @ kernel` without keeping the unpacked kernel.
 
     Small batches work on the bits themselves, by XOR and popcount for binary inputs and by lookup
     tables for float ones. Larger batches unpack the kernel, on a CPU a block at a time. The result
     equals the float product up to the order of summation.
 
     Args:
-        x: Inputs of shape ``(..., rows)``.
-        packed_kernel: A matrix of shape ``(rows, columns)`` from :func:`pack` or :func:`load`, of any
+        x: Inputs of shape `(..., rows)`.
+        packed_kernel: A matrix of shape `(rows, columns)` from `pack` or `load`, of any
             rule.
-        binary_inputs: Multiply ``sign(x)`` instead, which is faster. For inference only: use
-            ``matmul(sign(x), packed_kernel)`` where a gradient must pass.
+        binary_inputs: Multiply `sign(x)` instead, which is faster. For inference only: use
+            `matmul(sign(x), packed_kernel)` where a gradient must pass.
 
     Examples:
         >>> import lab_jax

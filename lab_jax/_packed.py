@@ -22,14 +22,14 @@ WORD_BITS = 32
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedArray:
-    """A quantized array at a few bits a weight. It is a pytree, so it passes through ``jit``.
+    """A quantized array at a few bits a weight. It is a pytree, so it passes through `jit`.
 
     Attributes:
-        words: uint32 of shape ``(bits, ceil(rows / 32), columns)``, with the array seen as a matrix
-            whose columns are its last axis. Bit ``i % 32`` of ``words[b, i // 32, j]`` is bit ``b``
-            of the position in ``alphabet`` of the code at ``[i, j]``.
+        words: uint32 of shape `(bits, ceil(rows / 32), columns)`, with the array seen as a matrix
+            whose columns are its last axis. Bit `i % 32` of `words[b, i // 32, j]` is bit `b`
+            of the position in `alphabet` of the code at `[i, j]`.
         scale: One for each group, with as many axes as the array.
-        negative_scale: The scale of negative codes if they have their own, or else ``None``.
+        negative_scale: The scale of negative codes if they have their own, or else `None`.
         alphabet: The integer codes, in ascending order.
         shape: The array's shape.
         dtype: The array's dtype.
@@ -76,7 +76,7 @@ def is_packed(node: Any) -> bool:
 
 @jax.jit
 def to_words(bits: jax.Array) -> jax.Array:
-    """Packs zeros and ones of shape ``(..., rows, columns)`` down each column, padding with 0."""
+    """Packs zeros and ones of shape `(..., rows, columns)` down each column, padding with 0."""
     *leading, rows, columns = bits.shape
     padding = [(0, 0)] * len(leading) + [(0, -rows % WORD_BITS), (0, 0)]
     bits = jnp.pad(bits, padding).reshape(*leading, -1, WORD_BITS, columns).astype(jnp.uint32)
@@ -84,28 +84,34 @@ def to_words(bits: jax.Array) -> jax.Array:
     return jax.lax.reduce(bits << shifts, np.uint32(0), jax.lax.bitwise_or, (bits.ndim - 2,))
 
 
+def _split(words: jax.Array) -> jax.Array:
+    """Returns the bits of `(..., count, columns)` words as `(..., count, 32, columns)`."""
+    shape = (*words.shape[:-1], WORD_BITS, words.shape[-1])
+    return (words[..., None, :] >> jax.lax.broadcasted_iota(jnp.uint32, shape, words.ndim - 1)) & 1
+
+
+def _join(split: jax.Array, rows: int) -> jax.Array:
+    return split.reshape(*split.shape[:-3], -1, split.shape[-1])[..., :rows, :]
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def from_words(words: jax.Array, rows: int) -> jax.Array:
     """Undoes `to_words`, giving booleans."""
-    *leading, count, columns = words.shape
-    shifts = jax.lax.broadcasted_iota(
-        jnp.uint32, (*leading, count, WORD_BITS, columns), len(leading) + 1
-    )
-    bits = (words[..., None, :] >> shifts) & 1 == 1
-    return bits.reshape(*leading, -1, columns)[..., :rows, :]
+    return _join(_split(words) == 1, rows)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _codes(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
-    rows, _ = matrix_shape(packed.shape)
-    planes = [from_words(plane, rows).reshape(packed.shape) for plane in packed.words]
+    position = sum(_split(plane) << bit for bit, plane in enumerate(packed.words))
     if packed.bits == 1:
-        return jnp.where(planes[0], jnp.array(1, dtype), jnp.array(-1, dtype))
-    half = len(packed.alphabet) // 2
-    step = sum(plane.astype(jnp.int32) << bit for bit, plane in enumerate(planes)) - half
-    if packed.alphabet[-1] > half:  # Logarithmic: the steps ±1, ±2, ±3 are the codes ±1, ±2, ±4.
-        step = jnp.sign(step) << jnp.maximum(jnp.abs(step) - 1, 0)
-    return jnp.asarray(step, dtype)
+        codes = jnp.where(position == 1, jnp.array(1, dtype), jnp.array(-1, dtype))
+    else:
+        half = len(packed.alphabet) // 2
+        codes = jnp.int32(position) - half
+        if packed.alphabet[-1] > half:  # Logarithmic: ±1, ±2, ±3 stand for ±1, ±2, ±4.
+            codes = jnp.sign(codes) << jnp.maximum(jnp.abs(codes) - 1, 0)
+    # Reshaping last leaves the compiler a loop that it can vectorize.
+    return _join(codes.astype(dtype), matrix_shape(packed.shape)[0]).reshape(packed.shape)
 
 
 @jax.jit
@@ -116,7 +122,7 @@ def decode(packed: PackedArray) -> jax.Array:
 
 @jax.jit
 def _encode(q: jax.Array, grid: Grid) -> tuple[PackedArray, jax.Array]:
-    """Returns the nearest packed array, and whether it is ``q`` up to rounding."""
+    """Returns the nearest packed array, and whether it is `q` up to rounding."""
     alphabet, codes = grid.alphabet(), grid.codes(q.astype(grid.scale.dtype))
     position = sum((codes > code).astype(jnp.uint8) for code in alphabet[:-1])
     position = jnp.reshape(position, matrix_shape(q.shape))
@@ -128,10 +134,10 @@ def _encode(q: jax.Array, grid: Grid) -> tuple[PackedArray, jax.Array]:
 
 
 def pack(params: optax.Params, state: optax.OptState) -> PyTree:
-    """Returns ``params`` with each quantized leaf as a :class:`PackedArray`.
+    """Returns `params` with each quantized leaf as a `PackedArray`.
 
-    Other leaves pass unchanged. ``params`` may hold more than was trained, such as all of a Flax
-    model's variables, batch statistics included. Call it outside ``jit``.
+    Other leaves pass unchanged. `params` may hold more than was trained, such as all of a Flax
+    model's variables, batch statistics included. Call it outside `jit`.
 
     Raises:
         ValueError: If a leaf is not on its grid, so that the export would differ from the model.
@@ -161,6 +167,6 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
 
 
 def unpack(packed: PyTree) -> PyTree:
-    """Returns the tree with each :class:`PackedArray` as the array that was packed."""
+    """Returns the tree with each `PackedArray` as the array that was packed."""
     restore = lambda leaf: decode(leaf) if is_packed(leaf) else leaf
     return jax.tree.map(restore, packed, is_leaf=is_packed)

@@ -1,4 +1,4 @@
-"""The quantization rules: each fits a grid to weights ``w`` with curvature ``d``."""
+"""The quantization rules: each fits a grid to weights `w` with curvature `d`."""
 
 import abc
 import dataclasses
@@ -31,10 +31,10 @@ class Grouping(TypedDict, total=False):
     Attributes:
         per_channel: One scale for each index of the last axis, Flax's output features.
         channel_axis: One scale for each index of this axis, or of these axes, instead. Use 0 for
-            Equinox kernels and for layers stacked by ``scan``, and ``(0, -1)`` for the channels
+            Equinox kernels and for layers stacked by `scan`, and `(0, -1)` for the channels
             of stacked layers.
-        groups: ``{axis: count}`` cuts an axis into equal blocks: ``{-1: 4}`` for fused LSTM gates.
-        axis_name: Inside ``shard_map``, the mesh axes across which each group is split.
+        groups: `{axis: count}` cuts an axis into equal blocks: `{-1: 4}` for fused LSTM gates.
+        axis_name: Inside `shard_map`, the mesh axes across which each group is split.
     """
 
     per_channel: bool
@@ -83,12 +83,12 @@ def _layout(
 
 @dataclasses.dataclass(frozen=True)
 class Quantizer(abc.ABC):
-    """A rule from :func:`binary`, :func:`ternary`, :func:`twn` or :func:`multibit`."""
+    """A rule from `binary`, `ternary`, `twn` or `multibit`."""
 
     layout: _Layout
 
     def __call__(self, w: ArrayLike, d: ArrayLike = 1.0) -> jax.Array:
-        """Returns the quantized weights, given a curvature ``d >= 0`` that broadcasts to ``w``."""
+        """Returns the quantized weights, given a curvature `d >= 0` that broadcasts to `w`."""
         w = jnp.asarray(w)
         if not is_floating(w) or not w.size:
             raise ValueError(
@@ -97,9 +97,9 @@ class Quantizer(abc.ABC):
         return _quantize(self, w, jnp.asarray(d))
 
     def fit(self, w: jax.Array, d: ArrayLike, dtype: DTypeLike, previous: Grid | None) -> Grid:
-        """Returns the grid for wide weights that will be stored as ``dtype``.
+        """Returns the grid for wide weights that will be stored as `dtype`.
 
-        Iterative rules go on from ``previous``, the last step's grid, if there is one.
+        Iterative rules go on from `previous`, the last step's grid, if there is one.
         """
         groups = self.layout.groups(w.shape)
 
@@ -214,12 +214,12 @@ class _Multibit(Quantizer):
 def binary(*, scaled: bool = True, **grouping: Unpack[Grouping]) -> Quantizer:
     """Returns the one-bit rule q = α sign(w), with α = Σ d|w| / Σ d in each group.
 
-    This minimises Σ d (q - w)². A constant ``d`` gives binary weight networks (BWN).
+    This minimises Σ d (q - w)². A constant `d` gives binary weight networks (BWN).
 
     Args:
         scaled: False fixes α = 1, as in BinaryConnect.
-        **grouping: ``per_channel``, ``channel_axis``, ``groups`` and ``axis_name`` say which
-            weights share a scale; see :class:`Grouping`.
+        **grouping: `per_channel`, `channel_axis`, `groups` and `axis_name` say which
+            weights share a scale; see `Grouping`.
 
     Examples:
         >>> w, d = jnp.array([0.75, -0.5, 0.25, -0.125]), jnp.array([1.0, 3.0, 2.0, 2.0])
@@ -250,7 +250,7 @@ def ternary(
         two_scales: Fit the negative and the positive level separately (LAT2).
         rounds: Alternations in a training step, each a pass over the weights. The authors allow
             10; one keeps up, because the weights change little in a step.
-        **grouping: Which weights share a scale; see :class:`Grouping`.
+        **grouping: Which weights share a scale; see `Grouping`.
 
     Examples:
         >>> w, d = jnp.array([1.0, -0.5, 0.125, -0.125]), jnp.array([1.0, 3.0, 2.0, 2.0])
@@ -292,12 +292,12 @@ def multibit(
     and starts from max|w|; this starts from the best of 24 scales.
 
     Args:
-        bits: Up to 8 with linear spacing, or 6 with logarithmic. One bit gives :func:`binary`, and
-            two give :func:`ternary`.
-        spacing: With k = 2^(bits-1) - 1, ``"linear"`` has the codes {0, ±1, ±2, ..., ±k} and
-            ``"log"`` has {0, ±1, ±2, ±4, ..., ±2^(k-1)}.
+        bits: Up to 8 with linear spacing, or 6 with logarithmic. One bit gives `binary`, and
+            two give `ternary`.
+        spacing: With k = 2^(bits-1) - 1, `"linear"` has the codes {0, ±1, ±2, ..., ±k} and
+            `"log"` has {0, ±1, ±2, ±4, ..., ±2^(k-1)}.
         rounds: Alternations in a training step, starting from the last step's scale.
-        **grouping: Which weights share a scale; see :class:`Grouping`.
+        **grouping: Which weights share a scale; see `Grouping`.
 
     Examples:
         >>> multibit(3)(jnp.array([0.75, -0.5, 0.25, 0.01])).tolist()

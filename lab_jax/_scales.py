@@ -1,4 +1,4 @@
-"""The scales that minimise E = Σ d (q - w)² in each group, from magnitudes ``|w|`` and ``d``."""
+"""The scales that minimise E = Σ d (q - w)² in each group, from magnitudes `|w|` and `d`."""
 
 from collections.abc import Callable
 from typing import TypeAlias

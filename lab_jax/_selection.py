@@ -16,7 +16,7 @@ _STAY_FLOAT = ("bias", "scale", "embedding")
 
 
 def default_mask(params: PyTree) -> PyTree:
-    """Selects floating leaves of two or more axes not named ``bias``, ``scale`` or ``embedding``.
+    """Selects floating leaves of two or more axes not named `bias`, `scale` or `embedding`.
 
     Examples:
         >>> default_mask({"kernel": jnp.ones((2, 3)), "bias": jnp.ones((4, 3)), "b": jnp.ones(3)})
@@ -50,7 +50,7 @@ def select(mask: Mask | None, params: PyTree) -> list[Name]:
             f"would be quantized. Pass one that is True for some of: {listing}."
         )
     for name in names:
-        if not is_floating(leaves[name]) or not jnp.size(leaves[name]):
+        if not is_floating(leaves[name]) or 0 in jnp.shape(leaves[name]):
             raise ValueError(
                 f"`mask` selects {label(name)}, which is empty or complex. Leave it out."
             )

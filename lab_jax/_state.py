@@ -14,7 +14,7 @@ from lab_jax._leaves import Name, by_name, find, label, replace, unbox
 
 
 class LossAwareState(NamedTuple):
-    """The state of :func:`loss_aware`. Its trees hold `optax.MaskedNode` for float leaves."""
+    """The state of `loss_aware`. Its trees hold `optax.MaskedNode` for float leaves."""
 
     count: jax.Array  # Steps taken; an int32 scalar.
     hardness: jax.Array  # How far params have moved from latent to quantized; float32 in [0, 1].
@@ -60,7 +60,7 @@ def find_states(state: optax.OptState) -> list[LossAwareState]:
 
 
 def locate(params: PyTree, state: LossAwareState) -> Name:
-    """Returns where in ``params`` the trained tree lies, such as under a Flax collection."""
+    """Returns where in `params` the trained tree lies, such as under a Flax collection."""
     shapes = {name: jnp.shape(leaf) for name, leaf in by_name(params).items()}
     wanted = {name: w.shape for name, w in by_name(state.latent).items()}
 
@@ -82,7 +82,7 @@ def locate(params: PyTree, state: LossAwareState) -> Name:
 
 
 def quantized_leaves(params: PyTree, state: optax.OptState) -> dict[Name, QuantizedLeaf]:
-    """Returns each quantized leaf of ``params`` under its name there."""
+    """Returns each quantized leaf of `params` under its name there."""
     leaves, found = by_name(params), {}
     for own in find_states(state):
         prefix, latent = locate(params, own), by_name(own.latent)
@@ -101,11 +101,11 @@ def init(
 ) -> tuple[optax.Params, optax.OptState]:
     """Returns quantized parameters and the optimizer's state, to start training from.
 
-    Plain ``tx.init`` works too, but it cannot change the parameters: the first gradient is then
+    Plain `tx.init` works too, but it cannot change the parameters: the first gradient is then
     taken at the float weights, and the first step may miss the grid by a rounding error.
 
     Args:
-        tx: Any optimizer that contains :func:`lab` or :func:`loss_aware`.
+        tx: Any optimizer that contains `lab` or `loss_aware`.
         params: Fresh or pretrained float parameters. They become the latent weights, unchanged.
 
     Examples:
@@ -123,16 +123,16 @@ def init(
 
 
 def latent_params(params: optax.Params, state: optax.OptState) -> optax.Params:
-    """Returns ``params`` with the latent weights, float32 or wider, in place of quantized ones."""
+    """Returns `params` with the latent weights, float32 or wider, in place of quantized ones."""
     leaves = quantized_leaves(params, state)
     return replace(params, {name: leaf.latent for name, leaf in leaves.items()})
 
 
 def quantized_params(params: optax.Params, state: optax.OptState) -> optax.Params:
-    """Returns ``params`` with each selected leaf exactly on its grid.
+    """Returns `params` with each selected leaf exactly on its grid.
 
-    Training keeps them there anyway. Use this where the state was made without :func:`init`, as by
-    ``nnx.Optimizer``, or to see the quantized network before annealing has ended.
+    Training keeps them there anyway. Use this where the state was made without `init`, as by
+    `nnx.Optimizer`, or to see the quantized network before annealing has ended.
     """
     leaves = quantized_leaves(params, state)
     return replace(params, {name: leaf.quantized() for name, leaf in leaves.items()})

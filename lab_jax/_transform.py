@@ -40,7 +40,7 @@ def _fit(rule: Quantizer, dtype: DTypeLike, w: jax.Array, d: ArrayLike, grid: Gr
 def _seen_from_latent(
     value_fn: Callable[..., jax.Array], params: PyTree, latent: dict[Name, jax.Array]
 ) -> Callable[..., jax.Array]:
-    """Shifts the loss so that its gradient at the latent weights is the one taken at ``params``."""
+    """Shifts the loss so that its gradient at the latent weights is the one taken at `params`."""
     leaves = by_name(params)
 
     def shifted(point: PyTree, *args: Any, **kwargs: Any) -> jax.Array:
@@ -66,30 +66,30 @@ def loss_aware(
     """Trains quantized weights with any optax optimizer.
 
     The parameters hold the quantized weights q, so the model needs no change, and the state holds
-    latent float weights w. In a step, ``optimizer`` moves w by the gradient taken at q; then
-    q = ``quantizer(w, d)`` for the curvature d, and the update is q minus the old parameters.
+    latent float weights w. In a step, `optimizer` moves w by the gradient taken at q; then
+    q = `quantizer(w, d)` for the curvature d, and the update is q minus the old parameters.
 
     **This goes last in a chain**: anything after it moves the parameters off the grid. The learning
-    rate and weight decay belong inside ``optimizer``, which sees w as its parameters. Updates of
+    rate and weight decay belong inside `optimizer`, which sees w as its parameters. Updates of
     quantized leaves are float32 even for bfloat16 parameters, since a narrower one would miss q.
 
     Args:
         optimizer: Steps the latent weights and the leaves that stay float. It receives all extra
-            arguments; ``value_fn`` is shifted so that its value at w is the loss at q.
+            arguments; `value_fn` is shifted so that its value at w is the loss at q.
         quantizer: One rule, a tree of rules (a prefix of the parameters will do), or a function
             from the parameters to such a tree.
-        curvature: :func:`second_moment`, :func:`constant`, :func:`hutchinson` or your own
-            :class:`Curvature`.
+        curvature: `second_moment`, `constant`, `hutchinson` or your own
+            `Curvature`.
         mask: Which leaves to quantize: a tree of booleans or a function from the parameters to one.
-            The default is :func:`default_mask`. Selecting nothing is an error.
+            The default is `default_mask`. Selecting nothing is an error.
         clip: Keep the latent weights in [-clip, clip]. The papers' experiments use 1.
         anneal_steps: Move the parameters linearly from w to q over this many steps, for
             fine-tuning a float model. By default they are q from the start.
 
     Returns:
         A transformation whose state adds one float32 copy of the quantized leaves, and whatever
-        ``curvature`` keeps, to that of ``optimizer``. Under ``optax.inject_hyperparams``, list any
-        of ``quantizer`` and ``mask`` that you pass in ``static_args``.
+        `curvature` keeps, to that of `optimizer`. Under `optax.inject_hyperparams`, list any
+        of `quantizer` and `mask` that you pass in `static_args`.
 
     Examples:
         >>> import lab_jax
@@ -205,7 +205,7 @@ def lab(
 ) -> optax.GradientTransformationExtraArgs:
     """Loss-aware binarization: Adam on latent weights, quantized under Adam's own curvature.
 
-    With Adam's corrected moments m̂ and v̂ of the gradient at the quantized weights q::
+    With Adam's corrected moments m̂ and v̂ of the gradient at the quantized weights q:
 
         d = eps + sqrt(v̂)
         w = w - learning_rate * (m̂ / d + weight_decay * w)
@@ -217,9 +217,9 @@ def lab(
 
     Args:
         learning_rate: A number or a schedule.
-        quantizer: :func:`binary` by default; :func:`ternary` gives LAT and :func:`multibit` LAQ.
-            See :func:`loss_aware` for a rule per leaf.
-        mask: Which leaves to quantize; see :func:`loss_aware`. The rest get plain AdamW.
+        quantizer: `binary` by default; `ternary` gives LAT and `multibit` LAQ.
+            See `loss_aware` for a rule per leaf.
+        mask: Which leaves to quantize; see `loss_aware`. The rest get plain AdamW.
         weight_decay: Decoupled decay of the latent weights and of the float leaves.
         clip: Keep the latent weights in [-clip, clip]. The papers' experiments use 1.
         b1: The decay of Adam's first moment.
@@ -260,9 +260,9 @@ def bwn(
     eps: ArrayLike = 1e-8,
     anneal_steps: ArrayLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Binary weight networks, q = mean|w| sign(w): :func:`lab` with constant curvature.
+    """Binary weight networks, q = mean|w| sign(w): `lab` with constant curvature.
 
-    The arguments are those of :func:`lab`. With ``quantizer=twn()`` it trains ternary weight
+    The arguments are those of `lab`. With `quantizer=twn()` it trains ternary weight
     networks.
     """
     return loss_aware(
@@ -285,7 +285,7 @@ def binary_connect(
     b2: ArrayLike = 0.999,
     eps: ArrayLike = 1e-8,
 ) -> optax.GradientTransformationExtraArgs:
-    """BinaryConnect, q = sign(w): :func:`lab` without a scale, and with clipping by default.
+    """BinaryConnect, q = sign(w): `lab` without a scale, and with clipping by default.
 
     Weights of ±1 are far larger than a layer's usual ones, so the model needs normalization after
     each, and recurrent networks get exploding gradients.

@@ -1,0 +1,45 @@
+"""Quantized character LSTMs on War and Peace or any text, where BinaryConnect fails."""
+
+import dataclasses
+
+from .. import tasks
+from ..run import Run
+from . import _lab
+
+PUBLISHED = {"war_and_peace": (1.268, 2.942, 1.312, 1.291, 3.050, 1.425, 1.376)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    dataset: str = "war_and_peace"
+    methods: tuple[str, ...] = (*_lab.PAPER_METHODS, "LAT", "LAQ3")
+    cells: int = 512
+    length: int = 100
+    epochs: int = 200
+    steps_per_epoch: int | None = None
+    batch_size: int = 100
+    learning_rates: tuple[float, ...] = (0.002,)  # Each method takes its best on validation.
+    decay: _lab.Decay = "slow"
+    seeds: int = 1
+
+
+SCALES = {
+    "smoke": Settings("python_docs", ("LAB",), 8, 10, epochs=1, steps_per_epoch=5, batch_size=8),
+    "small": Settings(
+        methods=_lab.WEIGHT_METHODS, cells=128, epochs=3, learning_rates=(0.01,), decay="cosine"
+    ),
+    "paper": Settings(),
+}
+
+
+def main(run: Run, settings: Settings) -> None:
+    text, runs, rates = run.text(settings.dataset), {}, {}
+    for name, method in _lab.methods(settings.methods).items():
+        model = _lab.LSTM(len(text.vocabulary), settings.cells, method.binary_activations)
+        task = tasks.language_modelling(model, text, settings.length)
+        recipe = (settings.epochs, settings.batch_size, 0.0, settings.decay)
+        plan = _lab.lstm_plan(method, task, *recipe, steps_per_epoch=settings.steps_per_epoch)
+        rates[name], runs[name] = _lab.tuned_repeats(
+            run, name, task, plan, settings.learning_rates, settings.seeds
+        )
+    _lab.report_text(run, runs, rates, PUBLISHED.get(settings.dataset, ()))
