@@ -1,8 +1,8 @@
 """Turns a recipe into an optax transformation: the state, the start, and the optax contract."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 
 from _lossax import checks
 from _lossax.trees import PyTree, wide_dtype
-from kbfgs_jax import _sharding
+from kbfgs_jax import _sharding, _treatments
 from kbfgs_jax._factors import all_finite, choose
 from kbfgs_jax._layouts import BlockShape
 from kbfgs_jax._network import Network, Reservation, Scope, ValueFn, fill, floating
@@ -66,6 +66,9 @@ class Recipe(NamedTuple):
     blank: Callable[[BlockShape, int, jnp.dtype], Any] | None = None
 
 
+Visitor: TypeAlias = Callable[[Recipe, Scope, KBFGSState, PyTree], KBFGSState]
+
+
 def when(condition: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
     """Returns ``change(value)`` if the condition holds, and else ``value``."""
     if isinstance(condition, jax.core.Tracer):
@@ -102,30 +105,34 @@ def _empty_state(recipe: Recipe, params: PyTree, scope: Scope) -> KBFGSState:
     return KBFGSState(zero(), zero(), zero(), *stacks, recipe.init(floating(params, params)))
 
 
-def _narrow(stacks: dict[str, PyTree], network: Network) -> dict[str, PyTree]:
-    """Picks the slots that the network's layers use."""
+def narrow(state: KBFGSState, network: Network) -> KBFGSState:
+    """Keeps the slots that the network's layers use."""
 
-    def pick(name: str) -> PyTree:
-        slots = network.slots(name)
-        return jax.tree.map(lambda x: x if len(x) == len(slots) else x[slots], stacks[name])
+    def pick(stacks: dict[str, PyTree]) -> dict[str, PyTree]:
+        used = lambda slots: lambda x: x if len(x) == len(slots) else x[slots]
+        return {
+            name: jax.tree.map(used(network.slots(name)), stacks[name]) for name in network.blocks
+        }
 
-    return {name: pick(name) for name in network.blocks}
-
-
-def _widen(
-    stacks: dict[str, PyTree], used: dict[str, PyTree], network: Network
-) -> dict[str, PyTree]:
-    """Undoes ``_narrow``."""
-
-    def put(name: str) -> PyTree:
-        slots = network.slots(name)
-        merge = lambda x, new: new if len(x) == len(slots) else x.at[slots].set(new.astype(x.dtype))
-        return jax.tree.map(merge, stacks[name], used[name])
-
-    return stacks | {name: put(name) for name in used} if used else stacks
+    return state._replace(started=pick(state.started), curvature=pick(state.curvature))
 
 
-def _moments(recipe: Recipe, network: Network) -> dict[str, Moments]:
+def widen(used: KBFGSState, state: KBFGSState, network: Network) -> KBFGSState:
+    """Undoes ``narrow``, taking the other slots and all dtypes from ``state``."""
+
+    def put(stacks: dict[str, PyTree], new: dict[str, PyTree]) -> dict[str, PyTree]:
+        def merge(name: str) -> PyTree:
+            slots = network.slots(name)
+            place = lambda x, y: y if len(x) == len(slots) else x.at[slots].set(y.astype(x.dtype))
+            return jax.tree.map(place, stacks[name], new[name])
+
+        return stacks | {name: merge(name) for name in new} if new else stacks
+
+    started, curvature = put(state.started, used.started), put(state.curvature, used.curvature)
+    return optax.tree.cast_like(used._replace(started=started, curvature=curvature), state)
+
+
+def measure_moments(recipe: Recipe, network: Network) -> dict[str, Moments]:
     def measure(block: BlockShape, probe: Probe) -> Moments:
         inputs = probe.gram() if recipe.dense_inputs(block) else probe.diagonal()
         return Moments(inputs, jnp.asarray(probe.positions))
@@ -133,52 +140,32 @@ def _moments(recipe: Recipe, network: Network) -> dict[str, Moments]:
     return {name: measure(network.blocks[name], p) for name, p in network.first_pass().items()}
 
 
-def _start(recipe: Recipe, network: Network, moments: dict[str, Moments], stacks: Any) -> Any:
+def start_layers(
+    recipe: Recipe, network: Network, moments: dict[str, Moments], state: KBFGSState
+) -> KBFGSState:
     """Starts each layer that has not started, unless its first factors are not finite."""
-    started, curvature = map(dict, stacks)
+    started, curvature = dict(state.started), dict(state.curvature)
     for name, block in network.blocks.items():
         fresh = recipe.start(block, moments[name])
         usable = ~started[name] & all_finite(fresh)
         curvature[name] = choose(usable, fresh, curvature[name])
         started[name] = started[name] | usable
-    return started, curvature
+    return state._replace(started=started, curvature=curvature)
 
 
 def _step(
     recipe: Recipe, network: Network, gradients: PyTree, state: KBFGSState, params: PyTree
 ) -> tuple[PyTree, KBFGSState]:
     network.begin(params, share=network.trace.merges)
-    stacks = _narrow(state.started, network), _narrow(state.curvature, network)
+    used = narrow(state, network)
     if network.blocks and recipe.blank is None:
-        start = lambda stacks: _start(recipe, network, _moments(recipe, network), stacks)
-        stacks = when(~jnp.concatenate(list(stacks[0].values())).all(), start, stacks)
-    used = state._replace(started=stacks[0], curvature=stacks[1])
-    gradients = jax.tree.map(lambda g, p: g.astype(wide_dtype(p)), gradients, params)
-    updates, used = recipe.update(gradients, used, params, network)
-    new_state = used._replace(
-        count=optax.safe_increment(state.count),
-        started=_widen(state.started, used.started, network),
-        curvature=_widen(state.curvature, used.curvature, network),
-    )
-    return updates, optax.tree.cast_like(new_state, state)
-
-
-def _warm_state(
-    recipe: Recipe, state: KBFGSState, params: PyTree, value_fns: Iterable[ValueFn], scope: Scope
-) -> KBFGSState:
-    mean: Any = None
-    for count, value_fn in enumerate(value_fns, start=1):
-        network = Network(checks.require_value_fn(value_fn, "warm_start"), params, scope)
-        moments = _moments(recipe, network)
-        mean = moments if mean is None else optax.incremental_update(moments, mean, 1 / count)
-    if mean is None:
-        raise ValueError("`value_fns` is empty. Pass one loss function for each batch.")
-    stacks = _narrow(state.started, network), _narrow(state.curvature, network)
-    started, curvature = _start(recipe, network, mean, stacks)
-    return state._replace(
-        started=_widen(state.started, started, network),
-        curvature=_widen(state.curvature, curvature, network),
-    )
+        start = lambda x: start_layers(recipe, network, measure_moments(recipe, network), x)
+        due = ~jnp.concatenate(list(used.started.values())).all()
+        used = when(due, start, used._replace(history=None))._replace(history=state.history)
+    wide = jax.tree.map(lambda g, p: g.astype(wide_dtype(p)), gradients, params)
+    updates, used = recipe.update(wide, used, params, network)
+    used = used._replace(count=optax.safe_increment(state.count))
+    return optax.tree.cast_like(updates, gradients), widen(used, state, network)
 
 
 def transformation(recipe: Recipe, scope: Scope) -> optax.GradientTransformationExtraArgs:
@@ -193,56 +180,45 @@ def transformation(recipe: Recipe, scope: Scope) -> optax.GradientTransformation
         params: optax.Params | None = None,
         *,
         value_fn: ValueFn | None = None,
-        kbfgs_warm_start: Iterable[ValueFn] | None = None,
+        kbfgs_visitor: Visitor | None = None,
         **_: Any,
     ) -> tuple[optax.Updates, KBFGSState]:
         params = checks.require_params(params, recipe.name)
-        if kbfgs_warm_start is not None:
-            return updates, _warm_state(recipe, state, params, kbfgs_warm_start, scope)
+        if kbfgs_visitor is not None:
+            return updates, kbfgs_visitor(recipe, scope, state, params)
         network = Network(checks.require_value_fn(value_fn, recipe.name), params, scope)
+        _treatments.warn_of_surprises(network)
         gradients = floating(updates, params)
-        step = _sharding.untyped(
-            functools.partial(_step, recipe, network), network.trace.mesh, (gradients, state)
-        )
+        step = functools.partial(_step, recipe, network)
+        step = _sharding.untyped(step, network.trace.mesh, like=(gradients, state))
         steps, state = step(gradients, state, floating(params, params))
-        return fill(optax.tree.cast_like(steps, gradients), params, jnp.zeros_like), state
+        return fill(steps, params, jnp.zeros_like), state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-def warm_start(
-    tx: optax.GradientTransformationExtraArgs, params: optax.Params, value_fns: Iterable[ValueFn]
-) -> optax.OptState:
-    """Returns ``tx.init(params)``, with input factors that come from many batches.
+def is_state(node: Any) -> bool:
+    return isinstance(node, KBFGSState)
 
-    Without it, they come from the first batch. The 2020 paper uses the whole training set.
 
-    Args:
-        tx: A K-BFGS transformation, or a chain that holds one.
-        params: The initial parameters.
-        value_fns: One loss function for each batch. The batches count equally. An iterator is
-            read once, so it can stream.
-
-    Examples:
-        >>> from kbfgs_jax import kbfgs_2020
-        >>> params, batches = {"kernel": jnp.ones((3, 2))}, jnp.arange(24.0).reshape(2, 4, 3)
-        >>> loss = lambda p, x: jnp.mean((x @ p["kernel"]) ** 2)
-        >>> value_fns = (lambda p, x=x: loss(p, x) for x in batches)
-        >>> warm_start(kbfgs_2020(0.3, 0.3), params, value_fns).started["3x2"].tolist()
-        [True]
-    """
-    state = tx.init(params)
-    is_ours = lambda node: isinstance(node, KBFGSState)
-    # An extra argument is the one message that reaches a transformation inside any chain.
-    _, warmed = optax.with_extra_args_support(tx).update(
-        optax.tree.zeros_like(params), state, params, kbfgs_warm_start=value_fns
-    )
-    ours = filter(is_ours, jax.tree.leaves(warmed, is_leaf=is_ours))
-    if not any(flags.any() for found in ours for flags in jax.tree.leaves(found.started)):
+def states_in(state: optax.OptState) -> list[KBFGSState]:
+    """Returns the K-BFGS states inside any optimizer's, of which there must be at least one."""
+    found = [node for node in jax.tree.leaves(state, is_leaf=is_state) if is_state(node)]
+    if not found:
         raise ValueError(
-            "`warm_start` started no layer. `tx` must hold a K-BFGS transformation that acts on "
-            "its first update, and the losses must be finite and have a layer: see `describe`."
+            "The optimizer holds no K-BFGS transformation. Pass one, or a chain with one."
         )
-    return jax.tree.map(
-        lambda old, new: new if is_ours(old) else old, state, warmed, is_leaf=is_ours
+    return found
+
+
+def visit(
+    tx: optax.GradientTransformationExtraArgs, params: PyTree, value_fn: ValueFn, visitor: Visitor
+) -> optax.OptState:
+    """Returns ``tx.init(params)``, with each K-BFGS state in it as the visitor returned it."""
+    state = tx.init(params)
+    states_in(state)
+    # An extra argument is the one message that reaches a transformation inside any chain.
+    _, visited = tx.update(
+        optax.tree.zeros_like(params), state, params, value_fn=value_fn, kbfgs_visitor=visitor
     )
+    return jax.tree.map(lambda a, b: b if is_state(a) else a, state, visited, is_leaf=is_state)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kbfgs_jax._layouts import Layout, Option, Path, Shape
+from kbfgs_jax._products import Convolution
 from kbfgs_jax._tracing import Site, Trace, Use
 
 
@@ -54,6 +55,35 @@ def fit(uses: Sequence[Use], layout: Layout, shape: Shape) -> list[Placement] | 
     """Places all of a kernel's uses, or none."""
     placements = [found for use in uses if (found := place(use, layout, shape)) is not None]
     return placements if len(placements) == len(uses) else None
+
+
+def _moving_axes(indices: np.ndarray, shape: Shape) -> set[int]:
+    """Returns the axes of a leaf along which flat indices move, within any of their rows."""
+    missing = np.isnan(indices)
+    at = np.unravel_index(np.where(missing, 0, indices).astype(int), shape)
+    return {axis for axis, x in enumerate(at) if _level(np.where(missing, np.nan, x)) is None}
+
+
+def natural_layout(uses: Sequence[Use], shape: Shape) -> Layout | None:
+    """Returns the finest layout that fits all of a kernel's uses, if there is one."""
+    if not uses or len(shape) < 2:
+        return None
+    inputs, outputs, groups = set(), set(), 1
+    for use in uses:
+        along_outputs = use.outputs
+        if isinstance(use.site.product, Convolution):  # Its groups lie along its output axis.
+            groups = use.outputs.shape[-2]
+            along_outputs = use.outputs.reshape(*use.outputs.shape[:-2], -1)
+        inputs |= _moving_axes(use.inputs, shape)
+        outputs |= _moving_axes(along_outputs, shape)
+    single = [axis for axis, size in enumerate(shape) if size == 1]
+    if single and not outputs:
+        outputs.add(single.pop())
+    inputs.update(single)
+    if not inputs or not outputs or inputs & outputs or shape[min(outputs)] % groups:
+        return None
+    layouts = (Layout(tuple(sorted(inputs)), tuple(sorted(outputs)), n) for n in (groups, 1))
+    return next((layout for layout in layouts if fit(uses, layout, shape)), None)
 
 
 def _adds(placement: Placement, bias: int) -> bool:

@@ -75,13 +75,15 @@ def _specs(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.typeof(x).sharding.spec, tree)
 
 
-def untyped(fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree) -> Callable[..., PyTree]:
-    """Lets the compiler shard the work of ``fn``; the results are sharded as ``like`` is."""
+def untyped(
+    fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree = None
+) -> Callable[..., PyTree]:
+    """Lets the compiler shard the work of ``fn``. Results are sharded as ``like``, or replicated."""
 
     def wrapped(*args: PyTree) -> PyTree:
         with jax.sharding.use_abstract_mesh(mesh):
-            axes = mesh.explicit_axes
-            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=_specs(like))(*args)
+            specs = PartitionSpec() if like is None else _specs(like)
+            return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
     return wrapped if mesh.explicit_axes else fn
 

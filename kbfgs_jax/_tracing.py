@@ -165,7 +165,7 @@ class Trace:
         for leaf, _ in itertools.chain(*kernels):
             self.readers[leaf].add(name)
             if jaxprs.has_body(eqn):
-                self.hidden[leaf] = name
+                self.hidden[leaf] = f"`{name}`"
         return None, []
 
     def _open_scan(self, eqn: Equation, origins: list[_Origins], loops: tuple[int, ...]) -> _Plan:
@@ -347,6 +347,15 @@ def _use(site: Site, form: _Form, view: View) -> Use | None:
     return Use(site, along(inputs) + _views.first(outputs), along(outputs) + _views.first(inputs))
 
 
+@jax.custom_jvp
+def _nudge(result: jax.Array, zero: jax.Array) -> jax.Array:
+    """Adds zero for derivatives only. A real sum would keep XLA from merging the passes."""
+    return result
+
+
+_nudge.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
+
+
 def _sites(plan: Site | _Plan) -> list[Site]:
     return [plan] if isinstance(plan, Site) else [s for step in plan.values() for s in _sites(step)]
 
@@ -370,7 +379,7 @@ def _listen(
             (result,) = jaxprs.bind(eqn, operands)
             total = result.sum(step.row_axes, dtype=wide_dtype(result))
             taps[numbers[step]] = Tap(operands[step.data_operand], total)
-            return [result + inner[numbers[step]]]
+            return [_nudge(result, inner[numbers[step]])]
         listen = lambda body, operands, nudges: _listen(body, step, operands, numbers, nudges)
         enter = _listen_in_scan if eqn.primitive.name == "scan" else _listen_in_call
         results, found = enter(eqn, operands, inner, listen)

@@ -66,6 +66,7 @@ SUBJECTS = [
         "scale_by_kbfgs", _scale_by_kbfgs, needs_value_fn=True, unchained=kbfgs_jax.scale_by_kbfgs
     ),
     Subject("kbfgs_2020", kbfgs_jax.kbfgs_2020, (("damping", 0.3),), needs_value_fn=True),
+    Subject("kbfgs_2021", kbfgs_jax.kbfgs_2021, (("damping", 1.0),), needs_value_fn=True),
     Subject(
         "rk2",
         _rk2,

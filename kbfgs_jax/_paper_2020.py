@@ -7,45 +7,25 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from _lossax import checks
-from _lossax.trees import Mask, PyTree, wide_dtype
-from kbfgs_jax import _bfgs
+from _lossax.trees import Mask, PyTree
+from kbfgs_jax import _bfgs, _published
 from kbfgs_jax._driver import KBFGSState, Moments, Recipe, tally, transformation
-from kbfgs_jax._factors import EXACT, Dense, Diagonal, Limited, all_finite, choose, precondition
+from kbfgs_jax._factors import EXACT, Dense, Diagonal, Limited, all_finite, choose
 from kbfgs_jax._layouts import BlockShape, Layouts
 from kbfgs_jax._network import Network, Scope
 from kbfgs_jax._sharding import AxisName
 from kbfgs_jax._statistics import Probe
 
-_DECAY = 0.9  # Of every moving average.
 _LEAST_CURVATURE = 1e-4  # A pair is skipped unless sᵀy exceeds this times sᵀs ‖v‖.
-_WIDEST = 4096  # A dense factor of this size takes 64 MiB; the paper's widest is 2001.
-_WIDE_MEMORY = 100  # The paper's number of pairs.
 
 
 class Curvature(NamedTuple):
     """The curvature of a stack of layers. Every array leads with the stack."""
 
-    moment: jax.Array  # A, undamped; its diagonal if the input factor is diagonal.
     inputs: Dense | Diagonal  # H_a.
     outputs: Dense | Limited  # H_g.
-    step: jax.Array  # The moving average of s.
-    change: jax.Array  # The moving average of y.
-
-
-def _average(old: PyTree, new: PyTree) -> PyTree:
-    return optax.incremental_update(new, old, 1 - _DECAY)
-
-
-def _dense_inputs(block: BlockShape) -> bool:
-    return block.inputs <= _WIDEST and not block.lookup
-
-
-def _split(damping: ArrayLike, positions: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Returns λ_a and λ_g. Both are √λ for a dense layer, which has one position."""
-    positions = jnp.asarray(positions)
-    damping = jnp.asarray(damping, positions.dtype)
-    return jnp.sqrt(damping * positions), jnp.sqrt(damping / positions)
+    pair: _bfgs.Pair  # The moving averages of s and y.
+    moment: jax.Array  # A, undamped; its diagonal if the input factor is diagonal.
 
 
 def _update(factor: Dense | Limited, s: jax.Array, y: jax.Array, v: jax.Array) -> tuple:
@@ -59,20 +39,18 @@ def _refresh(
     old: Curvature, before: Probe, after: Probe, damping: ArrayLike, count: jax.Array
 ) -> tuple[Curvature, jax.Array]:
     """Returns the curvature after one step, and which factor updates were skipped."""
-    input_damping, output_damping = _split(damping, before.positions)
-    gradient = before.output_gradient()
+    input_damping, output_damping = _published.split(damping, before.positions)
     measured = before.gram() if isinstance(old.inputs, Dense) else before.diagonal()
-    pair = after.output_mean() - before.output_mean(), after.output_gradient() - gradient
-    moment = choose((count > 0) & all_finite(measured), _average(old.moment, measured), old.moment)
-    averages = old.step, old.change
-    step, change = choose(all_finite(pair), _average(averages, pair), averages)
+    averaged = _published.average(old.moment, measured)
+    moment = choose((count > 0) & all_finite(measured), averaged, old.moment)
 
-    s, y = _bfgs.normalize(step, change)
+    pair = _published.average_pair(old.pair, before, after)
+    s, y = _bfgs.normalize(*pair)
     s = _bfgs.damp_step(s, y, old.outputs.times)
     y = jnp.where(
         output_damping <= 1, _bfgs.damp_change(s, y, output_damping), y + output_damping * s
     )
-    outputs, output_taken = _update(old.outputs, s, y, gradient)
+    outputs, output_taken = _update(old.outputs, s, y, before.output_gradient())
 
     if isinstance(old.inputs, Dense):
         mean = before.input_mean()
@@ -81,7 +59,7 @@ def _refresh(
         inputs, input_taken = _update(old.inputs, s, y, mean)
     else:
         inputs, input_taken = Diagonal.inverse(moment, input_damping), all_finite(measured)
-    return Curvature(moment, inputs, outputs, step, change), ~jnp.stack([input_taken, output_taken])
+    return Curvature(inputs, outputs, pair, moment), ~jnp.stack([input_taken, output_taken])
 
 
 def kbfgs_2020(
@@ -144,34 +122,21 @@ def kbfgs_2020(
         Goldfarb, Ren and Bahamou, `Practical Quasi-Newton Methods for Training Deep Neural
         Networks <https://arxiv.org/abs/2006.08877>`_, NeurIPS 2020.
     """
-    checks.check_number("learning_rate", learning_rate, lambda x: 0 <= x < jnp.inf, "at least 0")
-    checks.check_number("damping", damping, lambda x: 0 < x < jnp.inf, "positive")
-    if memory is not None:
-        checks.check_count("memory", memory)
+    _published.check_options(learning_rate, damping, memory)
 
     def start(block: BlockShape, moments: Moments) -> Curvature:
-        kind = Dense if _dense_inputs(block) else Diagonal
-        inputs = kind.inverse(moments.inputs, _split(damping, moments.positions)[0])
-        ones = jnp.ones_like(moments.positions)
-        if memory is None and block.outputs <= _WIDEST:
-            outputs: Dense | Limited = Dense.identity(ones, block.outputs)
-        else:
-            outputs = Limited.identity(ones, block.outputs, memory or _WIDE_MEMORY)
-        zeros = jnp.zeros((len(ones), block.outputs), ones.dtype)
-        return Curvature(moments.inputs, inputs, outputs, zeros, zeros)
-
-    def init(params: PyTree) -> PyTree:
-        return jax.tree.map(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
+        return Curvature(
+            _published.first_inputs(block, moments, damping),
+            _published.first_outputs(block, jnp.ones_like(moments.positions), memory),
+            _published.zero_pair(block, moments),
+            moments.inputs,
+        )
 
     def update(
         gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
     ) -> tuple[PyTree, KBFGSState]:
-        momentum = _average(state.history, gradients)
-        blocks = {
-            name: precondition(state.curvature[name].inputs, block, state.curvature[name].outputs)
-            for name, block in network.to_blocks(momentum).items()
-        }
-        direction = network.from_blocks(blocks, optax.tree.scale(1 / damping, momentum))
+        momentum = _published.average(state.history, gradients)
+        direction = _published.direction(momentum, state.curvature, network, damping)
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
         updates = optax.tree.scale(-rate, direction)
 
@@ -186,5 +151,5 @@ def kbfgs_2020(
             history=momentum,
         )
 
-    recipe = Recipe("kbfgs_2020", _dense_inputs, start, init, update)
+    recipe = Recipe("kbfgs_2020", _published.dense_inputs, start, _published.zero_momentum, update)
     return transformation(recipe, Scope(mask, layouts, axis_name))
