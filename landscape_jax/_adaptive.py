@@ -18,7 +18,7 @@ _GLOBAL_FIT = 1500  # Beyond this many points, a spline through all of them cost
 
 
 def refine(surface: "Surface", compute: Callable[[np.ndarray], None], tolerance: float) -> None:
-    """Fills in ``surface``, calling ``compute`` with the flat indices of the points it needs.
+    """Fills in `surface`, calling `compute` with the flat indices of the points it needs.
 
     Each cell's centre is first predicted and then computed, and a cell that was predicted badly is
     split. When none is left, random points test the interpolation. If one fails, its cell is split

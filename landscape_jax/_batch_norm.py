@@ -73,7 +73,7 @@ def moments_from_loss(loss_fn: Callable[[PyTree, PyTree], Any]) -> Moments:
 def moments_from_update(update_fn: Callable[[PyTree, PyTree], PyTree]) -> Moments:
     """Reads a batch's statistics off a training-mode pass, whatever its momentum.
 
-    A layer stores ``m * old + (1 - m) * batch``, so passes from zeros and from ones differ by m.
+    A layer stores `m * old + (1 - m) * batch`, so passes from zeros and from ones differ by m.
     """
 
     def moments(params: PyTree, batch: PyTree) -> list[jax.Array]:
@@ -130,7 +130,7 @@ def _measure(x: jax.Array, centring: Equation, like: Any) -> list[jax.Array]:
 
 
 def _find_centrings(program: Program, inputs: Sequence[Var], names: list[str]) -> dict[int, int]:
-    """Maps the ``id`` of each equation that subtracts a running mean to that layer's number."""
+    """Maps the `id` of each equation that subtracts a running mean to that layer's number."""
     layers = {var: layer for layer, var in enumerate(inputs[::2])}
     centrings: dict[int, int] = {}
     for eqn in program.eqns:

@@ -20,12 +20,12 @@ _PASS_BYTES = 2**31
 
 
 class Dataset:
-    """Yields ``(batch, number of examples)``, the same on each pass.
+    """Yields `(batch, number of examples)`, the same on each pass.
 
     Args:
-        data: Arrays with one leading axis, or ``None``.
-        batches: An iterable of such arrays instead. With neither, the only batch is ``None``.
-        batch_size: How to split ``data``; by default it is one batch until :meth:`fit_memory`.
+        data: Arrays with one leading axis, or `None`.
+        batches: An iterable of such arrays instead. With neither, the only batch is `None`.
+        batch_size: How to split `data`; by default it is one batch until `fit_memory`.
     """
 
     def __init__(self, data: PyTree, batches: Iterable[PyTree] | None, batch_size: int | None):
@@ -53,7 +53,7 @@ class Dataset:
         return len(self._batches) if isinstance(self._batches, Sequence) else None
 
     def fit_memory(self, fn: Callable[[PyTree], Any]) -> None:
-        """Splits the data if no size was given and ``fn`` on all of it would need much memory."""
+        """Splits the data if no size was given and `fn` on all of it would need much memory."""
         if self._data is None or self.batch_size is not None:
             return
         program, _ = jaxprs.trace(fn, self._data)
@@ -92,7 +92,7 @@ class Dataset:
 
 
 def with_batch(loss_fn: LossFn) -> Callable[[PyTree, PyTree], Any]:
-    """Returns ``loss_fn`` as a function of two arguments, even if it needs no data."""
+    """Returns `loss_fn` as a function of two arguments, even if it needs no data."""
 
     def call(params: PyTree, batch: PyTree) -> Any:
         if batch is None:
@@ -104,6 +104,12 @@ def with_batch(loss_fn: LossFn) -> Callable[[PyTree, PyTree], Any]:
         return loss_fn(params, batch)
 
     return call
+
+
+def signature(batch: PyTree) -> Any:
+    """Returns a key that batches share if they can share a trace."""
+    leaves, treedef = jax.tree.flatten(batch)
+    return treedef, tuple(map(jax.typeof, leaves))
 
 
 def _as_arrays(tree: PyTree) -> PyTree:

@@ -32,13 +32,13 @@ def random_direction(
     Args:
         key: A random key.
         params: The model. Running statistics and leaves that are not floating never move.
-        normalization: ``"filter"`` for one norm per output unit, ``"layer"`` for one per leaf, or
-            ``None`` for a standard normal. A filter of zeros stays where it is.
+        normalization: `"filter"` for one norm per output unit, `"layer"` for one per leaf, or
+            `None` for a standard normal. A filter of zeros stays where it is.
         mask: The leaves to move, as in optax. By default these are the kernels, or every leaf of a
-            model that has none. ``True`` includes biases and scales, each normalized as a whole.
+            model that has none. `True` includes biases and scales, each normalized as a whole.
         filter_axes: Maps glob patterns of leaf names to the axes that make up one filter. Flax's
             dense, convolution, embedding and attention layers, and Equinox's weights, need none.
-            Stacked layers do: ``{"blocks/*/kernel": 1}`` for shape (layers, in, out).
+            Stacked layers do: `{"blocks/*/kernel": 1}` for shape (layers, in, out).
 
     Examples:
         >>> params = {"kernel": jnp.array([[3.0, 0.0], [4.0, 0.0]]), "bias": jnp.ones(2)}

@@ -35,33 +35,33 @@ def evaluate(
 ) -> Surface:
     """Evaluates a loss, or several metrics, at every point of a projection's grid.
 
-    Memory does not grow with the grid or the data. ``loss_fn`` is traced on each call, so a change
+    Memory does not grow with the grid or the data. `loss_fn` is traced on each call, so a change
     in what it closes over always counts, but an unchanged computation is never compiled again.
 
     Args:
-        loss_fn: ``loss_fn(params, batch)`` returns a mean over the batch, or a dict of such means.
-            It should run in inference mode. Without data it may take ``params`` alone.
-        projection: The slice and its grid, from ``line``, ``random_plane`` or the like.
+        loss_fn: `loss_fn(params, batch)` returns a mean over the batch, or a dict of such means.
+            It should run in inference mode. Without data it may take `params` alone.
+        projection: The slice and its grid, from `line`, `random_plane` or the like.
         data: A tree of arrays with one leading axis of examples.
         trajectory: Checkpoints to draw on the surface. A PCA plane brings its own.
         tolerance: If given, compute only as many points as it takes to interpolate the rest to
-            within this share of each metric's range. See ``Surface.computed`` and ``.error``.
+            within this share of each metric's range. See `Surface.computed` and `.error`.
         resume: A file that keeps the work done so far. The same call continues from it; a call
             with another loss, model, grid or data is refused.
         progress: Whether to show a bar. By default, a run of some seconds does on a terminal.
-        batches: In place of ``data``, batches that can be iterated many times, of any sizes.
-        batch_size: How to split ``data``. By default it is split only if memory calls for that.
-        batch_norm: Which running statistics a point uses. ``"recompute"`` measures them there (the
-            default between networks), ``"interpolate"`` blends them like the weights, ``"fixed"``
+        batches: In place of `data`, batches that can be iterated many times, of any sizes.
+        batch_size: How to split `data`. By default it is split only if memory calls for that.
+        batch_norm: Which running statistics a point uses. `"recompute"` measures them there (the
+            default between networks), `"interpolate"` blends them like the weights, `"fixed"`
             keeps those of the centre or first anchor (the default along directions), and
-            ``"batch"`` uses each batch's own, as in training.
-        train_data: The sample that ``"recompute"`` measures on; by default the data itself. Give
-            training examples here when ``data`` is held out.
-        update_fn: A training-mode pass, ``update_fn(params, batch) -> params``. It is needed only
-            if the layers cannot be found in the loss itself, as inside a ``scan``.
-        chunk_size: Points that each device runs in one ``vmap``. It affects only speed and memory.
+            `"batch"` uses each batch's own, as in training.
+        train_data: The sample that `"recompute"` measures on; by default the data itself. Give
+            training examples here when `data` is held out.
+        update_fn: A training-mode pass, `update_fn(params, batch) -> params`. It is needed only
+            if the layers cannot be found in the loss itself, as inside a `scan`.
+        chunk_size: Points that each device runs in one `vmap`. It affects only speed and memory.
         devices: Those to split the points over; by default all local ones. With sharded inputs or
-            under ``jax.set_mesh``, each point's work is split instead.
+            under `jax.set_mesh`, each point's work is split instead.
 
     Examples:
         >>> from landscape_jax import line
@@ -78,15 +78,7 @@ def evaluate(
     checkpoints = projection.checkpoints if trajectory is None else tuple(trajectory)
     shadows = [projection.project(params) for params in checkpoints]
 
-    surface = Surface(
-        values={name: np.full(projection.shape, np.nan) for name in evaluator.names},
-        axes=projection.axes,
-        labels=projection.labels,
-        kind=projection.kind,
-        computed=np.zeros(projection.shape, bool),
-        anchors=projection.anchors,
-        settings=projection.settings | evaluator.settings,
-    )
+    surface = blank_surface(projection, evaluator.names, evaluator)
     if resume is not None:
         surface.settings["fingerprint"] = evaluator.fingerprint()
     grid = _Grid(surface, evaluator, resume, progress)
@@ -102,6 +94,30 @@ def evaluate(
     return surface
 
 
+def blank_surface(projection: Projection, names: list[str], evaluator: Evaluator) -> Surface:
+    """Returns a surface on which no point has been computed."""
+    return Surface(
+        values={name: np.full(projection.shape, np.nan) for name in names},
+        axes=projection.axes,
+        labels=projection.labels,
+        kind=projection.kind,
+        computed=np.zeros(projection.shape, bool),
+        anchors=projection.anchors,
+        settings=projection.settings | evaluator.settings,
+    )
+
+
+def progress_bar(surface: Surface, progress: bool | None) -> tqdm:
+    """Returns a bar that counts the surface's points."""
+    return tqdm(
+        total=surface.computed.size,
+        initial=int(surface.computed.sum()),
+        disable=None if progress is None else not progress,
+        delay=0 if progress else 2,
+        bar_format="{l_bar}{bar}| {n:.0f}/{total} points [{elapsed}<{remaining}]",
+    )
+
+
 class _Grid:
     """Fills in a surface, shows progress, and keeps what is done in a file."""
 
@@ -112,13 +128,7 @@ class _Grid:
         if path is not None and Path(path).exists():
             self._restore(Surface.load(path))
         self._save()  # A path that cannot be written should fail before the work, not after.
-        self._bar = tqdm(
-            total=surface.computed.size,
-            initial=int(surface.computed.sum()),
-            disable=None if progress is None else not progress,
-            delay=0 if progress else 2,
-            bar_format="{l_bar}{bar}| {n:.0f}/{total} points [{elapsed}<{remaining}]",
-        )
+        self._bar = progress_bar(surface, progress)
 
     def compute(self, indices: np.ndarray) -> None:
         """Computes those of the points with these flat indices that are not yet known."""

@@ -12,14 +12,14 @@ from _lossax.checks import check_count
 from _lossax.trees import PyTree, named_leaves, wide_dtype
 from landscape_jax import _batch_norm
 from landscape_jax._data import Dataset, LossFn, with_batch
-from landscape_jax._leaves import put, take
+from landscape_jax._leaves import placed_like, put, take
 from landscape_jax._projection import Projection, differing_leaves
 from landscape_jax._sweep import Sweep
 from landscape_jax._tracing import digest
 
 
 class Options(TypedDict, total=False):
-    """How to read the data and run the model. :func:`evaluate` describes each entry."""
+    """How to read the data and run the model. `evaluate` describes each entry."""
 
     batches: Iterable[PyTree] | None
     batch_size: int | None
@@ -94,12 +94,23 @@ class Evaluator:
     def __call__(
         self, points: np.ndarray, advance: Callable[[float], Any] = lambda _: None
     ) -> dict[str, np.ndarray]:
-        """Returns each metric at the points; ``advance`` hears of each fraction of them done."""
+        """Returns each metric at the points; `advance` hears of each fraction of them done."""
         weights = self._projection.weights_at(points)
         self.check_variances(points)
         starts = range(0, len(points), self.capacity)
         blocks = [self._means(weights[start : start + self.capacity], advance) for start in starts]
         return {name: np.concatenate([block[name] for block in blocks]) for name in self.names}
+
+    def network_at(self, point: np.ndarray) -> PyTree:
+        """Returns the parameters at a point, with the running statistics that the policy gives."""
+        self.check_variances(point[None])
+        params = self._projection.params_at(*point)
+        if self.policy != "recompute":
+            return params
+        indices = _batch_norm.statistic_indices(params)
+        measured = _batch_norm.pool(self._sweeps[1](self._projection.weights_at(point[None])))
+        pairs = zip(measured, take(params, indices), strict=True)
+        return put(params, indices, [placed_like(x[0].astype(old.dtype), old) for x, old in pairs])
 
     def at(self, params: PyTree) -> dict[str, float]:
         """Returns each metric for a network off the slice, with its own running statistics."""
@@ -153,7 +164,7 @@ class Evaluator:
 
 
 def as_metrics(loss_fn: LossFn) -> Callable[[PyTree, PyTree], dict[str, jax.Array]]:
-    """Returns ``loss_fn`` as a function to named scalars."""
+    """Returns `loss_fn` as a function to named scalars."""
 
     def metrics(params: PyTree, batch: PyTree) -> dict[str, jax.Array]:
         result = with_batch(loss_fn)(params, batch)
@@ -170,7 +181,7 @@ def as_metrics(loss_fn: LossFn) -> Callable[[PyTree, PyTree], dict[str, jax.Arra
 
 
 def _policy(projection: Projection, statistics: list[int], options: Options) -> str | None:
-    """Returns the batch-norm policy, or ``None`` for a model without running statistics."""
+    """Returns the batch-norm policy, or `None` for a model without running statistics."""
     asked = options.get("batch_norm")
     if asked not in (None, *_batch_norm.POLICIES):
         raise ValueError(f"`batch_norm` must be one of {_batch_norm.POLICIES}; got {asked!r}.")

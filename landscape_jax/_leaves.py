@@ -22,8 +22,8 @@ def is_real(leaf: Any) -> bool:
 def statistic_pairs(tree: PyTree) -> list[tuple[int, int]]:
     """Returns the leaf indices of each batch-norm layer's running mean and variance.
 
-    A model may well have trained parameters called ``mean`` and ``var``. So a pair counts only in
-    Linen's ``batch_stats``, in NNX's ``BatchStat`` variables, or beside a ``scale`` or ``bias``.
+    A model may well have trained parameters called `mean` and `var`. So a pair counts only in
+    Linen's `batch_stats`, in NNX's `BatchStat` variables, or beside a `scale` or `bias`.
     """
     index = {path_parts(path): i for i, (path, _) in enumerate(jax.tree.leaves_with_path(tree))}
     is_variable = lambda node: type(node).__name__ == "BatchStat"
@@ -48,13 +48,13 @@ def weight_indices(tree: PyTree) -> list[int]:
 
 
 def take(tree: PyTree, indices: Sequence[int]) -> list[Any]:
-    """Returns the leaves at ``indices``."""
+    """Returns the leaves at `indices`."""
     leaves = jax.tree.leaves(tree)
     return [leaves[i] for i in indices]
 
 
 def put(tree: PyTree, indices: Sequence[int], values: Sequence[Any]) -> PyTree:
-    """Returns a copy of ``tree`` with ``values`` as its leaves at ``indices``."""
+    """Returns a copy of `tree` with `values` as its leaves at `indices`."""
     leaves, treedef = jax.tree.flatten(tree)
     for i, value in zip(indices, values, strict=True):
         leaves[i] = value
@@ -70,13 +70,13 @@ def zero_direction(tree: PyTree) -> PyTree:
 
 
 def placed_like(value: np.ndarray, leaf: Any) -> jax.Array:
-    """Returns a host array on the devices of ``leaf``, sharded as it is."""
+    """Returns a host array on the devices of `leaf`, sharded as it is."""
     committed = isinstance(leaf, jax.Array) and leaf.committed
     return jax.device_put(value, leaf.sharding if committed else None)
 
 
 def gram(trees: Sequence[PyTree], mix: ArrayLike) -> np.ndarray:
-    """Returns the inner products of the vectors ``mix @ trees``, over the weights alone.
+    """Returns the inner products of the vectors `mix @ trees`, over the weights alone.
 
     It works in float64 on the host, since checkpoints may differ by little beside their size.
     """
@@ -91,7 +91,7 @@ def gram(trees: Sequence[PyTree], mix: ArrayLike) -> np.ndarray:
 
 
 def direction_from(trees: Sequence[PyTree], weights: np.ndarray) -> PyTree:
-    """Returns ``weights @ trees`` for weights that sum to zero, shaped like the last tree."""
+    """Returns `weights @ trees` for weights that sum to zero, shaped like the last tree."""
 
     def combine(*leaves: Any) -> Any:
         last = leaves[-1]

@@ -22,7 +22,7 @@ MAX_POINTS = 10_000_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Projection:
-    """A slice through parameter space, with a grid on it. Functions such as ``line`` make one.
+    """A slice through parameter space, with a grid on it. Functions such as `line` make one.
 
     Attributes:
         kind: The name of the function that made it.
@@ -30,7 +30,7 @@ class Projection:
         labels: A name for each axis.
         basis: Trees shaped like the parameters: anchors, or a centre and then directions.
         weights: Maps coordinates to each basis tree's weight, elementwise.
-        moving: The indices of the leaves that vary. The others are those of ``basis[0]``.
+        moving: The indices of the leaves that vary. The others are those of `basis[0]`.
         anchors: The coordinates of the networks that define the slice, one row each.
         batch_norm: The policy for running statistics that suits this kind of slice.
         checkpoints: A trajectory to draw on the surface.
@@ -64,7 +64,7 @@ class Projection:
         return put(self.basis[0], self.moving, _blend_jit(weights, self.moving_basis()))
 
     def project(self, params: PyTree) -> tuple[np.ndarray, float]:
-        """Returns the coordinates of the slice's point nearest to ``params``, and its distance."""
+        """Returns the coordinates of the slice's point nearest to `params`, and its distance."""
         if self.kind in ("bilinear", "barycentric"):
             raise ValueError(
                 f"A {self.kind} patch has curved coordinates, so nothing can be projected on it. "
@@ -102,7 +102,7 @@ _blend_jit = jax.jit(blend)
 
 
 def grid_axes(num: Num, span: Span, dimensions: int) -> tuple[np.ndarray, ...]:
-    """Returns evenly spaced coordinates; a ``span`` of s means (-s, s)."""
+    """Returns evenly spaced coordinates; a `span` of s means (-s, s)."""
     counts = list(num) if isinstance(num, Sequence | np.ndarray) else [num] * dimensions
     if len(counts) != dimensions:
         raise ValueError(f"`num` must be an integer, or {dimensions} of them; got {num!r}.")

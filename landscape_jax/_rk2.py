@@ -16,7 +16,7 @@ _FRACTIONS = {"midpoint": 1 / 2, "ralston": 2 / 3, "heun": 1.0}
 
 
 class RK2State(NamedTuple):
-    """The state of :func:`rk2`."""
+    """The state of `rk2`."""
 
     count: jax.Array  # int32 scalar: steps so far, for a schedule.
     skipped: jax.Array  # int32 scalar: steps whose probe was not finite, so that g1 was passed on.
@@ -29,27 +29,27 @@ def rk2(
     mask: Mask | None = None,
     axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
-    r"""Replaces the gradient by a second-order Runge-Kutta estimate. Put it first in a chain.
+    """Replaces the gradient by a second-order Runge-Kutta estimate. Put it first in a chain.
 
-    With :math:`h` = ``step_size`` and the incoming gradient :math:`g_1`,
+    With h = `step_size` and the incoming gradient g1,
 
-    .. math:: g_2 = \nabla L(\theta - q h g_1), \qquad \bar g = g_1 + (g_2 - g_1) / (2 q).
+        g2 = ∇L(θ - q h g1),    g = g1 + (g2 - g1) / (2 q).
 
-    ``update`` needs ``params`` and ``value_fn=``, the loss that gave :math:`g_1`: the same batch,
+    `update` needs `params` and `value_fn=`, the loss that gave g1: the same batch,
     keys and mode. A step costs one more gradient. The result is of second order only before plain
-    SGD whose learning rate is ``step_size``. If :math:`g_2` is not finite, :math:`g_1` is passed on
-    and ``state.skipped`` counts it.
+    SGD whose learning rate is `step_size`. If g2 is not finite, g1 is passed on
+    and `state.skipped` counts it.
 
-    Keep it outside ``optax.masked`` and ``optax.partition``, which hide leaves that the loss needs.
-    Inside ``optax.MultiSteps``, ``value_fn`` must cover all the accumulated micro-batches.
+    Keep it outside `optax.masked` and `optax.partition`, which hide leaves that the loss needs.
+    Inside `optax.MultiSteps`, `value_fn` must cover all the accumulated micro-batches.
 
     Args:
         step_size: The probe's step, a number or a schedule; usually the learning rate.
-        method: ``"midpoint"`` (q = 1/2), ``"ralston"`` (2/3), ``"heun"`` (1), or q itself.
+        method: `"midpoint"` (q = 1/2), `"ralston"` (2/3), `"heun"` (1), or q itself.
         mask: The leaves that are trained, as in optax. The probe leaves the others where they are,
-            and their updates pass through. Under ``optax.inject_hyperparams``, a function needs
-            ``static_args="mask"``.
-        axis_name: Inside ``shard_map`` or ``pmap``, the axis over which to average :math:`g_2`.
+            and their updates pass through. Under `optax.inject_hyperparams`, a function needs
+            `static_args="mask"`.
+        axis_name: Inside `shard_map` or `pmap`, the axis over which to average g2.
 
     Examples:
         >>> tx = optax.chain(rk2(0.1, "heun"), optax.sgd(0.1))
@@ -95,12 +95,12 @@ def rk2_value_and_grad(
     mask: Mask | None = None,
     axis_name: Hashable | None = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
-    """Like ``jax.value_and_grad``, but with the gradient of :func:`rk2`.
+    """Like `jax.value_and_grad`, but with the gradient of `rk2`.
 
-    Use it where extra arguments cannot reach the optimizer, as with Flax's ``TrainState``. The
+    Use it where extra arguments cannot reach the optimizer, as with Flax's `TrainState`. The
     value and the auxiliary outputs, such as running statistics, are those of the first pass alone.
-    With a schedule, call the result with ``count=``, the number of steps so far. With
-    ``axis_name``, the value and both gradients are averaged over that axis.
+    With a schedule, call the result with `count=`, the number of steps so far. With
+    `axis_name`, the value and both gradients are averaged over that axis.
 
     Examples:
         >>> value, grad = rk2_value_and_grad(lambda p: p**4 / 4, 0.1, "midpoint")(1.0)
@@ -138,7 +138,7 @@ def _corrected(
     fraction: Any,
     mask: Mask | None,
 ) -> tuple[PyTree, jax.Array]:
-    """Returns the RK2 gradient, and whether it is finite; if not, ``grads`` stands in for it."""
+    """Returns the RK2 gradient, and whether it is finite; if not, `grads` stands in for it."""
     chosen = resolve_mask(True if mask is None else mask, params)
     moves = jax.tree.map(lambda flag, p: flag and is_floating(p), chosen, params)
 

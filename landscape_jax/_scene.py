@@ -39,7 +39,7 @@ def scene(
     names: list[str] | None,
     title: str | None,
 ) -> Scene:
-    """Resolves the defaults of ``Surface.plot``."""
+    """Resolves the defaults of `Surface.plot`."""
     metric = next(iter(surface.values)) if metric is None else metric
     finite = surface[metric][np.isfinite(surface[metric])]
     if log is None:

@@ -1,8 +1,8 @@
-r"""Finding the work that all points of a surface can share.
+"""Finding the work that all points of a surface can share.
 
-The parameters at a point are :math:`\sum_k w_k B_k`. A product of something fixed with something
+The parameters at a point are Σ w_k B_k. A product of something fixed with something
 linear in them, such as the first layer, is therefore the same sum of its values at each
-:math:`B_k`. A product of fixed operands, such as a frozen layer, is the same at every point. Both
+B_k. A product of fixed operands, such as a frozen layer, is the same at every point. Both
 are computed once for each batch. Only operations known to be linear are followed, so weight
 normalization, quantization or a narrowing cast ends the sharing.
 """
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
 
 def split_program(program: Program, moving: Sequence[Var], other: Sequence[Var]) -> Plan:
-    """Splits a flat program whose ``moving`` inputs are blended, and whose ``other`` ones vary."""
+    """Splits a flat program whose `moving` inputs are blended, and whose `other` ones vary."""
     linear, varying = set(moving), {*moving, *other}
     fixed_products, linear_products = [], []
     for eqn in program.eqns:

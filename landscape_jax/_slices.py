@@ -1,7 +1,7 @@
 """The ways to choose a slice through parameter space.
 
-Each takes ``num``, the number of grid points (one integer, or one for each axis), and ``span``,
-the range of the coordinates: ``s`` for (-s, s), a pair (low, high), or one pair for each axis.
+Each takes `num`, the number of grid points (one integer, or one for each axis), and `span`,
+the range of the coordinates: `s` for (-s, s), a pair (low, high), or one pair for each axis.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ def barycentric(
 ) -> Projection:
     """The triangle (1 - α) a + α β b + α (1 - β) c.
 
-    α runs from ``a`` to the far edge, and β along that edge from ``c`` to ``b``.
+    α runs from `a` to the far edge, and β along that edge from `c` to `b`.
     """
     weights = lambda x, y: (1 - x, x * y, x * (1 - y))
     corners = [[0, 0], [1, 1], [1, 0]]
@@ -65,7 +65,7 @@ def plane(
 ) -> Projection:
     """The plane through three networks, with orthonormal axes.
 
-    ``a`` is at the origin and ``b`` on the first axis; ``.anchors`` holds all three coordinates.
+    `a` is at the origin and `b` on the first axis; `.anchors` holds all three coordinates.
     The default span holds the three with a margin.
 
     Examples:
@@ -99,7 +99,7 @@ def plane(
 
 
 def along(params: PyTree, *directions: PyTree, num: Num = 25, span: Span = 1.0) -> Projection:
-    """The line or plane ``params + x * directions[0] + y * directions[1]``."""
+    """The line or plane `params + x * directions[0] + y * directions[1]`."""
     if len(directions) not in (1, 2):
         raise ValueError(f"Pass one or two directions; got {len(directions)}.")
     labels = tuple(f"direction {k + 1}" for k in range(len(directions)))
@@ -127,7 +127,7 @@ def random_plane(
     mask: Mask | None = None,
     filter_axes: FilterAxes | None = None,
 ) -> Projection:
-    """The plane around ``params`` along two directions from :func:`random_direction`."""
+    """The plane around `params` along two directions from `random_direction`."""
     grid_axes(num, span, 2)  # Refuse an impossible grid before drawing anything.
     first, second = (
         random_direction(k, params, normalization=normalization, mask=mask, filter_axes=filter_axes)
@@ -145,7 +145,7 @@ def pca_plane(
 ) -> Projection:
     """The plane through the last checkpoint along a trajectory's two principal directions.
 
-    ``.settings["explained_variance"]`` holds their shares of the variance. A surface over this
+    `.settings["explained_variance"]` holds their shares of the variance. A surface over this
     plane comes with the trajectory. The default span holds the trajectory with a margin.
     """
     trees = tuple(checkpoints)
@@ -171,7 +171,7 @@ def pca_plane(
 
 
 def key_settings(key: jax.Array) -> dict[str, Any]:
-    """Returns a key as JSON values, from which ``jax.random.wrap_key_data`` rebuilds it."""
+    """Returns a key as JSON values, from which `jax.random.wrap_key_data` rebuilds it."""
     return {"key": jax.random.key_data(key).tolist(), "key_impl": str(jax.random.key_impl(key))}
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import zipfile
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,19 @@ class Trajectory(NamedTuple):
     values: dict[str, np.ndarray]  # (checkpoints,) for each metric, at the checkpoint itself.
 
 
+class Barrier(NamedTuple):
+    """The highest rise on a line between two networks."""
+
+    height: (
+        float  # A lower bound, since only grid points are seen. Not finite if any of them is not.
+    )
+    alpha: float  # Where it is.
+    form: str
+
+
 @dataclasses.dataclass(eq=False)
 class Surface:
-    """Metrics over a grid: ``surface[name][i, j]`` belongs to ``(axes[0][i], axes[1][j])``.
+    """Metrics over a grid: `surface[name][i, j]` belongs to `(axes[0][i], axes[1][j])`.
 
     Attributes:
         values: An array for each metric. A point that overflowed stays non-finite.
@@ -62,6 +72,28 @@ class Surface:
         shape = "×".join(map(str, self.computed.shape))
         return f"Surface({self.kind}, {shape} points, metrics={list(self.values)})"
 
+    def barrier(
+        self, metric: str | None = None, *, form: Literal["chord", "mean"] = "chord"
+    ) -> Barrier:
+        """Returns a line's highest rise for α in [0, 1].
+
+        Args:
+            metric: Which one; by default the loss, or else the first.
+            form: Measure from the `"chord"` between the ends' values, or from their `"mean"`.
+        """
+        if form not in ("chord", "mean"):
+            raise ValueError(f"`form` must be 'chord' or 'mean'; got {form!r}.")
+        alpha = self.axes[0].round(12)
+        if self.kind != "line" or not np.isin([0, 1], alpha).all():
+            raise ValueError("A barrier needs a surface over a `line` whose grid holds 0 and 1.")
+        inside = (alpha >= 0) & (alpha <= 1)
+        alpha, values = alpha[inside], self[metric or next(iter(self.values))][inside]
+        if not (finite := np.isfinite(values)).all():
+            return Barrier(abs(float(values[~finite][0])), float(alpha[~finite][0]), form)
+        share = alpha if form == "chord" else 0.5
+        rise = values - (1 - share) * values[0] - share * values[-1]
+        return Barrier(float(rise.max()), float(alpha[rise.argmax()]), form)
+
     def plot(
         self,
         metric: str | None = None,
@@ -81,7 +113,7 @@ class Surface:
                 than two decades.
             names: A label for each anchor.
             title: A title.
-            **style: Passed to matplotlib's ``plot`` or ``contourf``.
+            **style: Passed to matplotlib's `plot` or `contourf`.
         """
         from landscape_jax import _plots, _scene
 
@@ -98,7 +130,7 @@ class Surface:
     ) -> "Axes":
         """Draws the surface in perspective, with the trajectory at its true height.
 
-        The arguments are those of :meth:`plot`; ``ax`` needs ``projection="3d"``.
+        The arguments are those of `plot`; `ax` needs `projection="3d"`.
         """
         from landscape_jax import _plots, _scene
 
@@ -113,7 +145,7 @@ class Surface:
         names: list[str] | None = None,
         title: str | None = None,
     ) -> None:
-        """Writes a rotatable 3-D page that works offline. It needs the ``html`` extra."""
+        """Writes a rotatable 3-D page that works offline. It needs the `html` extra."""
         from landscape_jax import _html, _scene
 
         page = _html.page(_scene.scene(self, metric, log, names, title))
@@ -121,7 +153,7 @@ class Surface:
             file.write(page.encode())
 
     def save(self, path: PathLike) -> None:
-        """Writes an ``.npz`` file atomically. It holds only arrays and JSON."""
+        """Writes an `.npz` file atomically. It holds only arrays and JSON."""
         header = {"format": FORMAT, "version": VERSION, "metrics": list(self.values)}
         header |= {name: getattr(self, name) for name in ("labels", "kind", "settings", "error")}
         arrays: dict[str, Any] = {f"axis_{k}": axis for k, axis in enumerate(self.axes)}
@@ -135,7 +167,7 @@ class Surface:
 
     @classmethod
     def load(cls, path: PathLike) -> "Surface":
-        """Reads a file written by :meth:`save`."""
+        """Reads a file written by `save`."""
         try:
             with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 header = json.loads(file["header"].item())

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from _lossax import jaxprs
 from _lossax.trees import PyTree, wide_dtype
-from landscape_jax._data import Dataset
+from landscape_jax._data import Dataset, signature
 from landscape_jax._projection import blend
 from landscape_jax._sharing import Plan, split_program
 from landscape_jax._tracing import Traced, all_equations, intermediate_bytes, trace
@@ -34,15 +34,15 @@ class Inputs(NamedTuple):
 
 
 class Sweep:
-    """Evaluates ``fn(batch, leaves, extras)`` at many points, one batch of data at a time.
+    """Evaluates `fn(batch, leaves, extras)` at many points, one batch of data at a time.
 
     Args:
-        fn: Gets the blended ``basis`` as ``leaves``, and one row of each array in ``extras``.
+        fn: Gets the blended `basis` as `leaves`, and one row of each array in `extras`.
         basis: For each moving leaf, its value in each basis tree.
         extras: The shapes and dtypes of such rows.
         dataset: The data.
-        chunk_size: Points in one ``vmap``; ``None`` chooses by the device and the model.
-        devices: Those to split the points over. ``None`` means all local ones, unless the inputs
+        chunk_size: Points in one `vmap`; `None` chooses by the device and the model.
+        devices: Those to split the points over. `None` means all local ones, unless the inputs
             are sharded or a mesh is set: then the compiler splits the work at each point instead.
     """
 
@@ -64,7 +64,7 @@ class Sweep:
         self.traced, self.consts = trace(fn, batch, self._leaves, extras)
         self._mesh = _points_mesh(devices, (self.consts, batch, basis))
         self._basis = self._place(basis)
-        self._traces[_signature(batch)] = self.traced, self._place(self.consts)
+        self._traces[signature(batch)] = self.traced, self._place(self.consts)
         platform = jax.default_backend() if devices is None else devices[0].platform
         plan = _plan(self.traced, len(basis), len(extras))
         self.chunk_size = chunk_size or _choose_chunk(plan, platform)
@@ -74,7 +74,7 @@ class Sweep:
     def __call__(
         self, weights: np.ndarray, extras: Sequence[np.ndarray] = ()
     ) -> Iterator[tuple[PyTree, int]]:
-        """Yields, for each batch, the results at up to ``capacity`` points, and its size."""
+        """Yields, for each batch, the results at up to `capacity` points, and its size."""
         count = len(weights)
         rows = self._place(jax.tree.map(self._pad, (weights, list(extras))))
         for traced, inputs, shared, size in self._prepared():
@@ -90,10 +90,10 @@ class Sweep:
             yield self._kept
             return
         for batch, size in self._dataset:
-            if (signature := _signature(batch)) not in self._traces:
+            if (key := signature(batch)) not in self._traces:
                 traced, consts = trace(self._fn, batch, self._leaves, self._extras)
-                self._traces[signature] = traced, self._place(consts)
-            traced, consts = self._traces[signature]
+                self._traces[key] = traced, self._place(consts)
+            traced, consts = self._traces[key]
             inputs = Inputs(consts, self._place(batch), self._basis)
             prepared = traced, inputs, _share(traced, len(self._extras), self._mesh, inputs), size
             if self._dataset.num_batches == 1:
@@ -109,9 +109,10 @@ class Sweep:
             return jax.tree.map(
                 lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree
             )
-        if self._mesh.is_multi_process:  # Only host arrays can be put on other processes' devices.
-            tree = jax.device_get(tree)
-        return jax.device_put(tree, NamedSharding(self._mesh, PartitionSpec()))
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        if self._mesh.is_multi_process:
+            return jax.make_array_from_process_local_data(everywhere, jax.device_get(tree))
+        return jax.device_put(tree, everywhere)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -141,7 +142,7 @@ def _run(
     rows: Any,
     steps: int,
 ) -> PyTree:
-    """Returns the results at the first ``steps`` chunks of ``rows``."""
+    """Returns the results at the first `steps` chunks of `rows`."""
     plan = _plan(traced, len(inputs.basis), len(rows[1]))
 
     def loop(inputs: Inputs, shared: Any, rows: Any, steps: jax.Array) -> list[jax.Array]:
@@ -222,8 +223,3 @@ def _zeros(types: PyTree) -> PyTree:
     return jax.tree.map(
         lambda like: jnp.zeros(like.shape, like.dtype, out_sharding=like.sharding), types
     )
-
-
-def _signature(batch: PyTree) -> Any:
-    leaves, treedef = jax.tree.flatten(batch)
-    return treedef, tuple(map(jax.typeof, leaves))

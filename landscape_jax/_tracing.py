@@ -20,7 +20,7 @@ from _lossax.trees import PyTree
 
 
 class Traced:
-    """A flat program without constants that compares by value, and so suits ``static_argnums``.
+    """A flat program without constants that compares by value, and so suits `static_argnums`.
 
     Attributes:
         program: Takes the closed-over arrays, and then the leaves of the arguments.
@@ -54,7 +54,7 @@ class Traced:
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
-    """Returns ``traced`` and ``consts`` such that ``traced(consts, *args)`` is ``fn(*args)``.
+    """Returns `traced` and `consts` such that `traced(consts, *args)` is `fn(*args)`.
 
     Inner calls are inlined, which drops custom derivatives: differentiate before tracing.
     """
@@ -71,7 +71,7 @@ def variables(atoms: Iterable[Atom]) -> list[Any]:
 
 
 def needed_for(results: Iterable[Atom], eqns: Sequence[Equation]) -> list[Equation]:
-    """Returns, in order, the equations that have an effect or contribute to ``results``."""
+    """Returns, in order, the equations that have an effect or contribute to `results`."""
     live, kept = set(variables(results)), []
     for eqn in reversed(eqns):
         if eqn.effects or live.intersection(eqn.outvars):

@@ -85,6 +85,13 @@ def test_statistics_are_recomputed_by_default_as_a_layer_without_momentum_would(
     )
 
 
+def test_the_ends_of_a_line_are_the_networks_with_recomputed_statistics(family):
+    _, loss_fn, a, b = family
+    ends = [lj.recompute_statistics(loss_fn, tree, TRAIN) for tree in (a, b)]
+    surface = lj.evaluate(loss_fn, lj.line(a, b, num=2), DATA, train_data=TRAIN)
+    close(surface["loss"], [jax.jit(loss_fn)(tree, DATA) for tree in ends])
+
+
 def test_the_batch_policy_is_training_mode(family):
     apply, loss_fn, a, b = family
     line = lj.line(a, b, num=3)
