@@ -1,0 +1,227 @@
+"""The networks, optimizers and measurements that the landscape experiments share."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+import numpy as np
+import optax
+
+import landscape_jax
+
+from .. import models, tasks
+from ..run import Run
+from ..tasks import Batch, PyTree
+from ..training import Plan, Result, State
+
+Model: TypeAlias = Literal["vgg", "nin", "mlp", "lstm"]
+Optimizer: TypeAlias = Literal["SGD", "momentum", "RMSprop", "Adadelta", "Adam"]
+
+# Each optimizer, and the learning rate at the middle of its search.
+_OPTIMIZERS: dict[Optimizer, tuple[Callable[..., optax.GradientTransformation], float]] = {
+    "SGD": (optax.sgd, 0.1),
+    "momentum": (lambda rate: optax.sgd(rate, momentum=0.9), 0.03),
+    "RMSprop": (optax.rmsprop, 0.001),
+    "Adadelta": (optax.adadelta, 1.0),
+    "Adam": (optax.adam, 0.003),
+}
+_WINDOW = 35  # Words that the LSTM reads at a time.
+_DIRECTIONS = 3  # Random directions over which a basin's width is averaged.
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """The settings that every landscape experiment has."""
+
+    dataset: str = "cifar10"
+    text: str = "ptb"
+    optimizers: tuple[Optimizer, ...] = tuple(_OPTIMIZERS)
+    train: int | None = None  # Images to use, a tenth of them for validation; None means all.
+    words: int | None = None  # Likewise for the training text.
+    shrink: int = 1  # Images are made smaller by this factor.
+    width: int = 64  # Of VGG's first block. The other networks scale with it.
+    epochs: int = 100
+    batch_size: int = 128
+    rates: int = 5  # Learning rates to try, a factor of √10 apart.
+    seeds: int = 5
+    examples: int = 10_000  # The training examples on which surfaces are measured.
+    num: int = 25  # Points along an axis.
+
+
+SMOKE: dict[str, Any] = {
+    "dataset": "digits", "text": "python_docs", "optimizers": ("SGD", "Adam"), "train": 200,
+    "width": 1, "epochs": 2, "batch_size": 60, "rates": 1, "seeds": 1, "examples": 50, "num": 3,
+}  # fmt: skip
+SMALL: dict[str, Any] = {
+    "train": 4000, "words": 20_000, "shrink": 2, "width": 8, "epochs": 8, "batch_size": 50,
+    "rates": 3, "seeds": 2, "examples": 500, "num": 11,
+}  # fmt: skip
+
+
+def optimizer(
+    learning_rate: Any, kind: Any, weight_decay: Any = 0.0
+) -> optax.GradientTransformation:
+    """The optimizer with the number ``kind``, which is traced so that all five compile as one."""
+    choices = [build(learning_rate) for build, _ in _OPTIMIZERS.values()]
+
+    def update(updates: PyTree, states: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        # A select, because a GPU must ask the host which branch of a switch to take.
+        results = [tx.update(updates, old, params) for tx, old in zip(choices, states, strict=True)]
+        steps, states = zip(*results, strict=True)
+        return jax.tree.map(lambda *xs: jax.lax.select_n(kind.astype(int), *xs), *steps), states
+
+    init = lambda params: tuple(choice.init(params) for choice in choices)
+    decay = optax.add_decayed_weights(weight_decay)
+    return optax.chain(decay, optax.GradientTransformation(init, update))
+
+
+def kind_of(name: Optimizer) -> int:
+    """The number by which `optimizer` knows a name."""
+    return list(_OPTIMIZERS).index(name)
+
+
+def rates(name: Optimizer, count: int) -> list[float]:
+    """The learning rates to try."""
+    return [_OPTIMIZERS[name][1] * 10 ** ((i - (count - 1) // 2) / 2) for i in range(count)]
+
+
+class Problem:
+    """A task, seen through whole networks: trees of parameters and running statistics."""
+
+    def __init__(self, run: Run, setup: Setup, model: Model, **options: Any) -> None:
+        self.run, self.setup, self.model = run, setup, model
+        if model == "lstm":
+            self.task, self.score = _language_task(run, setup), "test_loss"
+            # As many words in a step, and in a sample, as four times the images.
+            self.batch_size, count = (
+                max(4 * n // _WINDOW, 1) for n in (setup.batch_size, setup.examples)
+            )
+        else:
+            self.task, self.score = _image_task(run, setup, model, options), "test_error"
+            self.batch_size, count = setup.batch_size, setup.examples
+        self.sample = tuple(np.asarray(array[:count]) for array in self.task.splits["train"])
+
+    def loss(self, network: PyTree, batch: Batch) -> jax.Array:
+        """The loss in inference mode."""
+        return self.task.loss(network["params"], network["batch_stats"], batch, None)[0]["loss"]
+
+    def predict(self, network: PyTree, batch: Batch) -> jax.Array:
+        """The logits in inference mode."""
+        assert self.task.predict is not None
+        return self.task.predict(network["params"], network["batch_stats"], batch[0])
+
+    def initial(self, seed: int) -> PyTree:
+        """The network from which training with this seed starts."""
+        params, stats = jax.jit(self.task.init)(jax.random.key(seed))
+        return {"params": params, "batch_stats": stats}
+
+    def plan(self, epochs: int | None = None, **hyper: float) -> Plan:
+        """A plan that measures only at its start and end."""
+        steps = (epochs or self.setup.epochs) * self.task.steps_per_epoch(self.batch_size)
+        # Ten stages at the paper's scale, so that a long run has checkpoints.
+        stages = math.ceil(self.setup.epochs / 10)
+        return Plan(
+            optimizer,
+            stages,
+            self.batch_size,
+            {"weight_decay": 0.0} | hyper,
+            steps_per_epoch=math.ceil(steps / stages),
+            measure=("train", "valid", "test"),
+            measure_limit=max(len(self.sample[0]), len(self.task.splits["test"][0])),
+        )
+
+    def tuned(self, label: str, name: Optimizer) -> dict[str, float]:
+        """The hyper-parameters with the lowest validation loss."""
+        grid = [{"learning_rate": rate} for rate in rates(name, self.setup.rates)]
+        plan = self.plan(kind=kind_of(name))
+        return dict(self.run.tune(label, self.task, plan, grid, by="valid_loss")[0].hyper)
+
+    def train(self, label: str, plan: Plan, seed: int, start: PyTree = None) -> Result:
+        """Trains, keeping the network. With ``start``, the seed sets only the data order."""
+        start = start and (start["params"], start["batch_stats"])
+        plan = dataclasses.replace(plan, seed=seed, start=start)
+        return self.run.train(label, self.task, plan, keep=network_of)
+
+    def measure(self, label: str, compute: Callable[..., Any], *networks: PyTree) -> Any:
+        """Returns ``compute(*networks)`` as an arm, or ``None`` if one of them diverged."""
+        if any(network is None for network in networks):
+            return None
+        return self.run.arm(label, lambda _: compute(*networks))
+
+    def surface(
+        self, label: str, projection: Callable[..., Any], *networks: PyTree, **grid: Any
+    ) -> landscape_jax.Surface | None:
+        """The training loss over a projection of the networks, as an arm."""
+
+        def compute(*anchors: PyTree) -> dict[str, Any]:
+            points = projection(*anchors, **{"num": self.setup.num} | grid)
+            return vars(landscape_jax.evaluate(self.loss, points, self.sample))
+
+        stored = self.measure(label, compute, *networks)
+        return stored and landscape_jax.Surface(**stored)
+
+    def barrier(self, a: PyTree, b: PyTree) -> float:
+        """The barrier in training loss."""
+        return landscape_jax.barrier(self.loss, a, b, self.sample, num=self.setup.num | 1).height
+
+    def basin_width(self, network: PyTree) -> float:
+        """The mean width along filter-normalized directions at which the loss is 0.1 higher."""
+        keys = jax.random.split(jax.random.key(0), _DIRECTIONS)
+        directions = (landscape_jax.random_direction(key, network) for key in keys)
+        basins = [landscape_jax.basin_width(self.loss, network, d, self.sample) for d in directions]
+        return float(np.mean([basin.width for basin in basins]))
+
+
+def network_of(state: State) -> PyTree:
+    """The parameters and running statistics of a training state."""
+    return {"params": state.params, "batch_stats": state.stats}
+
+
+def column(rows: Sequence[dict[str, float] | None], name: str) -> list[float]:
+    """One figure of each measurement; NaN for a run that diverged."""
+    return [math.nan if row is None else row[name] for row in rows]
+
+
+def draw_lines(ax: Any, lines: dict[str, Any], title: str, metric: str | None = None) -> None:
+    """Draws labelled curves, leaving out those of runs that diverged."""
+    for i, (name, line) in enumerate(lines.items()):
+        if line is not None and np.isfinite(line[metric or "loss"]).any():
+            line.plot(metric, ax=ax, log=False, label=name, color=f"C{i}")
+    ax.set_title(title)
+    if ax.lines:
+        ax.legend()
+
+
+def _image_task(run: Run, setup: Setup, model: Model, options: dict[str, Any]) -> tasks.Task:
+    images = run.images(setup.dataset).head(setup.train, setup.train)
+    if setup.shrink > 1:
+        pictures = {name: getattr(images, name) for name in ("train_images", "test_images")}
+        images = dataclasses.replace(
+            images, **{k: _shrunk(x, setup.shrink) for k, x in pictures.items()}
+        )
+    networks = {
+        "vgg": models.VGG(setup.width, images.classes, hidden=(8 * setup.width,), **options),
+        "nin": models.NIN(3 * setup.width, images.classes, **options),
+        "mlp": models.MLP((8 * setup.width,) * 2, images.classes, **options),
+    }
+    return tasks.classification(networks[model], images, valid=len(images.train_images) // 10)
+
+
+def _shrunk(images: np.ndarray, factor: int) -> np.ndarray:
+    count, height, width, channels = images.shape
+    rows, columns = height // factor, width // factor
+    blocks = images[:, : rows * factor, : columns * factor]
+    blocks = blocks.reshape(count, rows, factor, columns, factor, channels)
+    return blocks.mean((2, 4)).round().astype(np.uint8)
+
+
+def _language_task(run: Run, setup: Setup) -> tasks.Task:
+    text = run.text(setup.text, words=True)
+    held_out = setup.words and max(setup.words // 10, 2 * _WINDOW)
+    text = text._replace(
+        train=text.train[: setup.words], valid=text.valid[:held_out], test=text.test[:held_out]
+    )
+    model = models.LSTM(len(text.vocabulary), 4 * setup.width, 4 * setup.width)
+    return tasks.language_modelling(model, text, _WINDOW)
