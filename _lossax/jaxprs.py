@@ -1,6 +1,6 @@
 """Reading and re-running jaxprs, alike on every supported version of JAX.
 
-``jax.extend.core`` changes between releases. Whatever depends on the release is in this module.
+`jax.extend.core` changes between releases. Whatever depends on the release is in this module.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,9 +38,9 @@ def as_program(jaxpr: Any) -> Program:
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Program, PyTree]:
-    """Returns the program of ``fn`` on the leaves of ``args``, and the shapes of its result.
+    """Returns the program of `fn` on the leaves of `args`, and the shapes of its result.
 
-    Arrays and tracers that ``fn`` closes over become the program's constants.
+    Arrays and tracers that `fn` closes over become the program's constants.
     """
     # A fresh function object, so that no cached trace hides a change in what `fn` closes over.
     jaxpr, shapes = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
@@ -58,7 +58,7 @@ def read(values: dict[Var, Any], atom: Atom) -> Any:
 
 
 def bind(eqn: Equation, operands: Sequence[Any], **changes: Any) -> list[Any]:
-    """Applies an equation to new operands, with ``changes`` to its parameters."""
+    """Applies an equation to new operands, with `changes` to its parameters."""
     params = eqn.primitive.get_bind_params(eqn.params | changes)
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **params)
@@ -70,7 +70,7 @@ def run(
     operands: Sequence[Any],
     apply: Callable[[Equation, list[Any]], list[Any]] = bind,
 ) -> list[Any]:
-    """Evaluates a program, giving each equation and its operands to ``apply``."""
+    """Evaluates a program, giving each equation and its operands to `apply`."""
     values = program.consts | dict(zip(program.invars, operands, strict=True))
     for eqn in program.eqns:
         results = apply(eqn, [read(values, atom) for atom in eqn.invars])
@@ -79,22 +79,22 @@ def run(
 
 
 def call_body(eqn: Equation) -> Program | None:
-    """Returns the body of a ``jit``, ``remat`` or custom-derivative call, and otherwise ``None``.
+    """Returns the body of a `jit`, `remat` or custom-derivative call, and otherwise `None`.
 
     The body takes the equation's operands and gives its results. Running it in the equation's
-    place keeps the value, but drops a custom derivative rule or a ``remat``.
+    place keeps the value, but drops a custom derivative rule or a `remat`.
     """
     key = _CALLS.get(eqn.primitive.name)
     return None if key is None else as_program(eqn.params[key])
 
 
 def has_custom_derivative(eqn: Equation) -> bool:
-    """Whether an equation is a call of a ``custom_jvp`` or ``custom_vjp`` function."""
+    """Whether an equation is a call of a `custom_jvp` or `custom_vjp` function."""
     return eqn.primitive.name in _CUSTOM_DERIVATIVES
 
 
 def call_like(eqn: Equation, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
-    """Returns ``fn``, rematerialized with the same options if the equation is a ``remat``."""
+    """Returns `fn`, rematerialized with the same options if the equation is a `remat`."""
     if eqn.primitive.name != "remat2":
         return fn
     prevent_cse = eqn.params["prevent_cse"]  # May be one flag for each of the old operands.
@@ -103,7 +103,7 @@ def call_like(eqn: Equation, fn: Callable[..., PyTree]) -> Callable[..., PyTree]
 
 
 def scan_body(eqn: Equation) -> tuple[Program, int, int]:
-    """Returns the body of a ``scan``, and how many of its operands are constants and carries."""
+    """Returns the body of a `scan`, and how many of its operands are constants and carries."""
     body = as_program(eqn.params["jaxpr"])
     if "num_consts" in eqn.params:
         return body, eqn.params["num_consts"], eqn.params["num_carry"]
@@ -112,7 +112,7 @@ def scan_body(eqn: Equation) -> tuple[Program, int, int]:
 
 
 def has_body(eqn: Equation) -> bool:
-    """Whether an equation holds a jaxpr of any kind, as ``cond`` and ``while`` do."""
+    """Whether an equation holds a jaxpr of any kind, as `cond` and `while` do."""
     return any(True for _ in core.jaxprs_in_params(eqn.params))
 
 

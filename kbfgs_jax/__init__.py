@@ -7,6 +7,7 @@ from kbfgs_jax._factor_shardings import factor_shardings
 from kbfgs_jax._layouts import Layout
 from kbfgs_jax._paper_2020 import kbfgs_2020
 from kbfgs_jax._paper_2021 import kbfgs_2021
+from kbfgs_jax._passes import differentiate
 from kbfgs_jax._warm_start import warm_start
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Layout",
     "Treatment",
     "describe",
+    "differentiate",
     "factor_shardings",
     "find_layouts",
     "kbfgs",

@@ -32,7 +32,7 @@ def normalize(s: jax.Array, y: jax.Array) -> Pair:
 def _blend(
     v: jax.Array, target: jax.Array, product: jax.Array, floor: ArrayLike, full: jax.Array
 ) -> jax.Array:
-    """Moves ``v`` towards ``target`` until ``product`` has risen to ``floor * full``."""
+    """Moves `v` towards `target` until `product` has risen to `floor * full`."""
     theta = divide((1 - floor) * full, full - product)
     return jnp.where(product < floor * full, theta * v + (1 - theta) * target, v)
 
@@ -40,19 +40,19 @@ def _blend(
 def damp_step(
     s: jax.Array, y: jax.Array, inverse: Callable[[jax.Array], jax.Array], floor: ArrayLike = 0.2
 ) -> jax.Array:
-    """Powell's damping on H: returns an ``s`` with sᵀy ≥ ``floor`` · yᵀHy.
+    """Powell's damping on H: returns an `s` with sᵀy ≥ `floor` · yᵀHy.
 
-    It bounds how far one update can shrink H. ``inverse`` multiplies a vector by H.
+    It bounds how far one update can shrink H. `inverse` multiplies a vector by H.
     """
     u = inverse(y)
     return _blend(s, u, dot(s, y), floor, dot(y, u))
 
 
 def damp_change(s: jax.Array, y: jax.Array, floor: ArrayLike) -> jax.Array:
-    """Powell's damping on the identity: returns a ``y`` with sᵀy ≥ ``floor`` · sᵀs.
+    """Powell's damping on the identity: returns a `y` with sᵀy ≥ `floor` · sᵀs.
 
-    This second stage of the 2020 method has a pole unless ``floor`` is at most one. The 2021
-    method takes ``y + floor * s`` instead, which is sound for any ``floor``.
+    This second stage of the 2020 method has a pole unless `floor` is at most one. The 2021
+    method takes `y + floor * s` instead, which is sound for any `floor`.
     """
     return _blend(y, s, dot(s, y), floor, dot(s, s))
 

@@ -11,11 +11,12 @@ from _lossax.trees import PyTree, is_floating, named_leaves
 from kbfgs_jax import _driver, _layers, _treatments
 from kbfgs_jax._default import kbfgs
 from kbfgs_jax._driver import KBFGSState, Recipe
-from kbfgs_jax._network import Network, Scope, ValueFn
+from kbfgs_jax._network import Network, Scope
+from kbfgs_jax._passes import ValueFn
 
 
 class Treatment(NamedTuple):
-    """One leaf's line in a ``Description``."""
+    """One leaf's line in a `Description`."""
 
     shape: tuple[int, ...]
     method: str  # "preconditioned", "fallback", or "none" if K-BFGS does not move it.
@@ -28,7 +29,7 @@ class Description:
     """How each leaf is treated. It prints as a table.
 
     Attributes:
-        leaves: A ``Treatment`` by the leaf's name, such as ``"Dense_0/kernel"``.
+        leaves: A `Treatment` by the leaf's name, such as `"Dense_0/kernel"`.
         param_bytes: The size of the parameters.
         state_bytes: The size of the optimizer's whole state.
     """
@@ -79,12 +80,12 @@ def describe(
 ) -> Description:
     """Returns a table of how each leaf is treated and why, with the size of the state.
 
-    It traces the loss and computes nothing, so ``params`` may hold ``jax.ShapeDtypeStruct``.
+    It traces the loss and computes nothing, so `params` may hold `jax.ShapeDtypeStruct`.
 
     Args:
         value_fn: The loss of one batch, as a function of the parameters.
         params: The parameters.
-        tx: A K-BFGS transformation, or a chain that holds one; by default ``kbfgs()``.
+        tx: A K-BFGS transformation, or a chain that holds one; by default `kbfgs()`.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -115,9 +116,9 @@ def describe(
 
 
 def find_layouts(value_fn: ValueFn, params: optax.Params) -> PyTree:
-    """Returns the ``Layout`` in which the loss uses each kernel, and ``None`` for other leaves.
+    """Returns the `Layout` in which the loss uses each kernel, and `None` for other leaves.
 
-    Given as ``layouts``, it replaces the guesses that ``init`` makes from shapes and names. Then
+    Given as `layouts`, it replaces the guesses that `init` makes from shapes and names. Then
     each group of a convolution has its own factors, and the state keeps no room for other guesses.
 
     Examples:

@@ -14,7 +14,8 @@ from _lossax.trees import PyTree, wide_dtype
 from kbfgs_jax import _sharding, _treatments
 from kbfgs_jax._factors import all_finite, choose
 from kbfgs_jax._layouts import BlockShape
-from kbfgs_jax._network import Network, Reservation, Scope, ValueFn, fill, floating
+from kbfgs_jax._network import Network, Reservation, Scope
+from kbfgs_jax._passes import ValueFn, fill, floating
 from kbfgs_jax._statistics import Probe
 
 T = TypeVar("T")
@@ -23,9 +24,9 @@ T = TypeVar("T")
 class KBFGSState(NamedTuple):
     """The state of every K-BFGS transformation.
 
-    Layers of one padded shape are stacked, under a name such as ``"800x1008"``, so that a deep
+    Layers of one padded shape are stacked, under a name such as `"800x1008"`, so that a deep
     network compiles and runs as a few batched operations. Read a counter from inside any chain
-    with ``optax.tree.get(state, "capped_steps")``.
+    with `optax.tree.get(state, "capped_steps")`.
     """
 
     count: jax.Array  # Steps taken; int32, like the next two.
@@ -49,13 +50,13 @@ class Recipe(NamedTuple):
     Attributes:
         name: The public function's name, for messages.
         dense_inputs: Whether a stack starts from the whole of A, or else from its diagonal.
-        start: Returns a stack's ``curvature``: any tree of arrays that lead with the stack.
-        init: Returns the first ``history``, given the parameters.
+        start: Returns a stack's `curvature`: any tree of arrays that lead with the stack.
+        init: Returns the first `history`, given the parameters.
         update: Returns the updates and the state, given gradients, state, parameters and
             network. The state holds just this network's layers, all started unless the batch
-            was not finite. The driver advances ``count``.
-        blank: If given, the ``curvature`` to begin with, from the block shape, the size of the
-            stack and the dtype. Then only ``warm_start`` calls ``start``.
+            was not finite. The driver advances `count`.
+        blank: If given, the `curvature` to begin with, from the block shape, the size of the
+            stack and the dtype. Then only `warm_start` calls `start`.
     """
 
     name: str
@@ -70,7 +71,7 @@ Visitor: TypeAlias = Callable[[Recipe, Scope, KBFGSState, PyTree], KBFGSState]
 
 
 def when(condition: jax.Array | bool, change: Callable[[T], T], value: T) -> T:
-    """Returns ``change(value)`` if the condition holds, and else ``value``."""
+    """Returns `change(value)` if the condition holds, and else `value`."""
     if isinstance(condition, jax.core.Tracer):
         return lax.cond(condition, lambda x: optax.tree.cast_like(change(x), x), lambda x: x, value)
     # Outside `jit`, `lax.cond` would compile the new closure at every step.
@@ -118,7 +119,7 @@ def narrow(state: KBFGSState, network: Network) -> KBFGSState:
 
 
 def widen(used: KBFGSState, state: KBFGSState, network: Network) -> KBFGSState:
-    """Undoes ``narrow``, taking the other slots and all dtypes from ``state``."""
+    """Undoes `narrow`, taking the other slots and all dtypes from `state`."""
 
     def put(stacks: dict[str, PyTree], new: dict[str, PyTree]) -> dict[str, PyTree]:
         def merge(name: str) -> PyTree:
@@ -156,7 +157,7 @@ def start_layers(
 def _step(
     recipe: Recipe, network: Network, gradients: PyTree, state: KBFGSState, params: PyTree
 ) -> tuple[PyTree, KBFGSState]:
-    network.begin(params, share=network.trace.merges)
+    network.begin(params)
     used = narrow(state, network)
     if network.blocks and recipe.blank is None:
         start = lambda x: start_layers(recipe, network, measure_moments(recipe, network), x)
@@ -214,7 +215,7 @@ def states_in(state: optax.OptState) -> list[KBFGSState]:
 def visit(
     tx: optax.GradientTransformationExtraArgs, params: PyTree, value_fn: ValueFn, visitor: Visitor
 ) -> optax.OptState:
-    """Returns ``tx.init(params)``, with each K-BFGS state in it as the visitor returned it."""
+    """Returns `tx.init(params)`, with each K-BFGS state in it as the visitor returned it."""
     state = tx.init(params)
     states_in(state)
     # An extra argument is the one message that reaches a transformation inside any chain.

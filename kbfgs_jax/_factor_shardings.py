@@ -14,11 +14,11 @@ from kbfgs_jax import _driver
 def factor_shardings(
     state: optax.OptState, mesh: Mesh, axis_name: str | tuple[str, ...] | None = None
 ) -> PyTree:
-    """Returns shardings that split the factors in a state, and ``None`` for its other leaves.
+    """Returns shardings that split the factors in a state, and `None` for its other leaves.
 
-    Give the result to ``jax.device_put``, or to ``jax.jit`` as ``out_shardings``. On explicit
+    Give the result to `jax.device_put`, or to `jax.jit` as `out_shardings`. On explicit
     axes a step keeps the state's sharding; on automatic ones, give it as the step's
-    ``out_shardings`` too. A stack of layers is split between its layers if their number divides
+    `out_shardings` too. A stack of layers is split between its layers if their number divides
     evenly, and otherwise within each factor. An array that divides in neither way is replicated.
 
     Args:

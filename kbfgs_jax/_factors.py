@@ -1,7 +1,7 @@
 """Three forms of an inverse factor H. Each holds a stack of them along its first axis.
 
-``factor.times(x)`` is x H, for vectors (stack, size) or matrices (stack, rows, size).
-``factor.update(s, y)`` returns the new factor and, for each of the stack, whether it was accepted.
+`factor.times(x)` is x H, for vectors (stack, size) or matrices (stack, rows, size).
+`factor.update(s, y)` returns the new factor and, for each of the stack, whether it was accepted.
 """
 
 from typing import NamedTuple, Self, TypeAlias, TypeVar
@@ -20,7 +20,7 @@ EXACT = lax.Precision.HIGHEST
 
 
 def _acceptable(s: jax.Array, y: jax.Array, *results: jax.Array) -> jax.Array:
-    """Whether a pair has positive curvature, and the outer products of ``results`` are finite."""
+    """Whether a pair has positive curvature, and the outer products of `results` are finite."""
     return (_bfgs.dot(s, y) > 0) & jnp.isfinite(sum(_bfgs.dot(v, v) for v in results))
 
 
@@ -31,12 +31,12 @@ class Dense(NamedTuple):
 
     @classmethod
     def identity(cls, scale: jax.Array, size: int) -> Self:
-        """Returns the identity times each of ``scale``, which has the shape (stack, 1)."""
+        """Returns the identity times each of `scale`, which has the shape (stack, 1)."""
         return cls(scale[..., None] * jnp.eye(size, dtype=scale.dtype)[None])
 
     @classmethod
     def inverse(cls, moment: jax.Array, damping: jax.Array) -> Self:
-        """Returns (``moment`` + ``damping`` I)⁻¹, for a ``damping`` of shape (stack, 1)."""
+        """Returns (`moment` + `damping` I)⁻¹, for a `damping` of shape (stack, 1)."""
         # Rounding can leave eigenvalues this far below zero, where Cholesky would give NaN.
         noise = 8 * jnp.finfo(moment.dtype).eps * jnp.trace(moment, axis1=1, axis2=2)[:, None]
         eye = jnp.broadcast_to(jnp.eye(moment.shape[-1], dtype=moment.dtype), moment.shape)
@@ -73,7 +73,7 @@ class Limited(NamedTuple):
 
     @classmethod
     def identity(cls, scale: jax.Array, size: int, memory: int) -> Self:
-        """Returns the identity times each of ``scale``, with room for ``memory`` pairs."""
+        """Returns the identity times each of `scale`, with room for `memory` pairs."""
         empty = lambda *shape: jnp.zeros((len(scale), memory, *shape), scale.dtype)
         return cls(scale, empty(size), empty(size), empty())
 
@@ -108,14 +108,14 @@ class Diagonal(NamedTuple):
 
     @classmethod
     def inverse(cls, moment: jax.Array, damping: jax.Array) -> Self:
-        """Returns 1 / (``moment`` + ``damping``), for a ``damping`` of shape (stack, 1)."""
+        """Returns 1 / (`moment` + `damping`), for a `damping` of shape (stack, 1)."""
         return cls(1 / (moment + damping))
 
     def times(self, x: jax.Array, precision: lax.PrecisionLike = EXACT) -> jax.Array:
         return jnp.einsum("s...i,si->s...i", x, self.diagonal, precision=EXACT)
 
     def average(self, curvature: jax.Array, decay: float) -> tuple[Self, jax.Array]:
-        """Moves the inverse of H towards ``curvature``. It is measured, so it needs no pair."""
+        """Moves the inverse of H towards `curvature`. It is measured, so it needs no pair."""
         averaged = type(self)(1 / (decay / self.diagonal + (1 - decay) * curvature))
         accept = all_finite(curvature)
         return choose(accept, averaged, self), accept
@@ -141,6 +141,6 @@ def all_finite(*stacks: PyTree) -> jax.Array:
 
 
 def choose(flags: jax.Array, chosen: T, other: T) -> T:
-    """Picks each member of a stack from ``chosen`` where its flag is set, else from ``other``."""
+    """Picks each member of a stack from `chosen` where its flag is set, else from `other`."""
     pick = lambda a, b: jnp.where(jnp.expand_dims(flags, tuple(range(1, a.ndim))), a, b)
     return jax.tree.map(pick, chosen, other)

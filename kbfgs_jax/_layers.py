@@ -33,7 +33,7 @@ class Layer(NamedTuple):
 
 
 def _level(values: np.ndarray) -> np.ndarray | None:
-    """Returns the one value along the last axis, or ``None`` if there are several."""
+    """Returns the one value along the last axis, or `None` if there are several."""
     low, high = np.fmin.reduce(values, axis=-1), np.fmax.reduce(values, axis=-1)
     return low if np.array_equal(low, high, equal_nan=True) else None
 
@@ -87,7 +87,7 @@ def natural_layout(uses: Sequence[Use], shape: Shape) -> Layout | None:
 
 
 def _adds(placement: Placement, bias: int) -> bool:
-    """Whether each output at a site gets the entry of ``bias`` with that output's index."""
+    """Whether each output at a site gets the entry of `bias` with that output's index."""
     if bias not in placement.site.biases:
         return False
     added = placement.site.biases[bias].reshape(

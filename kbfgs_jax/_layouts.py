@@ -1,6 +1,6 @@
 """How a leaf's axes form matrices, and what can be told of that from shapes and names alone.
 
-``init`` sees no loss function, yet it must give the state its shape. So each leaf gets room for
+`init` sees no loss function, yet it must give the state its shape. So each leaf gets room for
 every layout that its shape, name and bias allow, which is nearly always one.
 """
 
@@ -68,7 +68,7 @@ class Layout:
         )
 
     def from_matrices(self, matrices: jax.Array, shape: Shape) -> jax.Array:
-        """Undoes ``to_matrices``."""
+        """Undoes `to_matrices`."""
         split, (stack, inputs, outputs) = self._split(shape)
         order = stack + inputs + outputs
         moved = matrices.reshape([split[axis] for axis in order])
@@ -112,7 +112,7 @@ def _padded(size: int) -> int:
 
 
 def _sibling_bias(path: Path, shapes: dict[Path, Shape]) -> Shape | None:
-    """Finds the bias beside a kernel: ``bias`` for ``kernel``, ``b1`` for ``w1``, or in a pair."""
+    """Finds the bias beside a kernel: `bias` for `kernel`, `b1` for `w1`, or in a pair."""
     siblings = {p[-1].lower(): s for p, s in shapes.items() if p[:-1] == path[:-1] and p != path}
     name = path[-1].lower() if path else ""
     for bias in ("bias", "biases", "b"):
@@ -135,7 +135,7 @@ def _stacked_by_neighbours(path: Path, shapes: dict[Path, Shape]) -> bool:
 
 
 def _conventions(path: Path, shape: Shape, stack: int) -> list[Layout]:
-    """Returns the usual layouts of a bias-free kernel, after its first ``stack`` axes."""
+    """Returns the usual layouts of a bias-free kernel, after its first `stack` axes."""
     axes = tuple(range(stack, len(shape)))
     name, module = path[-1] if path else "", "/".join(path[-2:-1]).lower()
     flax, torch = Layout(axes[:-1], axes[-1:]), Layout(axes[1:], axes[:1])

@@ -1,23 +1,19 @@
 """A loss function seen as stacks of layers: what a recipe works with in one step."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from _lossax.trees import Mask, PyTree, is_floating, path_parts, resolve_mask, wide_dtype
-from kbfgs_jax import _layers, _layouts, _sharding
+from _lossax.trees import Mask, PyTree, path_parts, resolve_mask, wide_dtype
+from kbfgs_jax import _layers, _layouts, _passes, _sharding
 from kbfgs_jax._layers import Layer
 from kbfgs_jax._layouts import BlockShape, Layouts
+from kbfgs_jax._passes import RecordedLoss, ValueFn, floating
 from kbfgs_jax._sharding import AxisName, Replicas
-from kbfgs_jax._statistics import LayerProbe, Probe, Reading
-from kbfgs_jax._tracing import Trace
-
-ValueFn: TypeAlias = Callable[[PyTree], jax.Array]
+from kbfgs_jax._statistics import LayerProbe, Probe
 
 
 class Scope(NamedTuple):
@@ -33,17 +29,6 @@ class Measurement(NamedTuple):
 
     loss: jax.Array  # Over all devices.
     probes: dict[str, Probe]  # By the name of the stack.
-
-
-def floating(tree: PyTree, like: PyTree) -> PyTree:
-    """Replaces by ``None`` each leaf that is not floating in ``like``."""
-    return jax.tree.map(lambda p, x: x if is_floating(p) else None, like, tree)
-
-
-def fill(tree: PyTree, like: PyTree, filler: Callable[[jax.Array], jax.Array]) -> PyTree:
-    """Undoes ``floating``, with ``filler`` of the leaf in ``like`` for each one it removed."""
-    leaves = iter(jax.tree.leaves(tree))
-    return jax.tree.map(lambda p: next(leaves) if is_floating(p) else filler(p), like)
 
 
 class Reservation:
@@ -72,7 +57,11 @@ class Network(Reservation):
         self.paths = [path_parts(path) for path, _ in named]
         self._leaves = [jnp.asarray(leaf) for _, leaf in named]
         self.shapes = [leaf.shape for leaf in self._leaves]
-        self.trace = _trace(value_fn, params, self._leaves)
+        self._recorded = None
+        if isinstance(value_fn, RecordedLoss) and value_fn.is_at(params):
+            self._recorded, self.trace = value_fn, value_fn.trace
+        else:
+            self.trace = _passes.trace_loss(lambda p: (value_fn(p), None), params)
         self.layers = _layers.find(self.trace, self.paths, self.shapes, self.options, self.selected)
         self._replicas = Replicas.find(scope.axis_name, self._leaves)
         self._stacks: dict[str, list[Layer]] = {}
@@ -106,7 +95,7 @@ class Network(Reservation):
         return {name: jnp.concatenate([*map(block, stack)]) for name, stack in self._stacks.items()}
 
     def from_blocks(self, blocks: dict[str, jax.Array], others: PyTree) -> PyTree:
-        """Undoes ``to_blocks``. Leaves outside any layer come from ``others``, as do the dtypes."""
+        """Undoes `to_blocks`. Leaves outside any layer come from `others`, as do the dtypes."""
         leaves = jax.tree.leaves(others)
         for name, layers in self._stacks.items():
             start = 0
@@ -120,20 +109,19 @@ class Network(Reservation):
                 start += stack
         return jax.tree.unflatten(jax.tree.structure(others), leaves)
 
-    def _pass(self, leaves: list[jax.Array]) -> tuple[jax.Array, list[Reading]]:
-        def loss(nudges: list[jax.Array]) -> tuple[jax.Array, list]:
-            value, taps = self.trace.run(leaves, dict(zip(self._sites, nudges, strict=True)))
-            return self._replicas.average(value), list(taps.values())
+    def _pass(self, leaves: list[jax.Array], recorded: RecordedLoss | None) -> tuple:
+        if recorded is None:
+            (value, _), readings, _ = _passes.run(self.trace, leaves, self._sites)
+        else:
+            value, readings = recorded.value, [recorded.readings[site] for site in self._sites]
+        own = lambda reading: self._replicas.own_gradient(reading.gradient, value)
+        return self._replicas.average(value), [x._replace(gradient=own(x)) for x in readings]
 
-        zeros = [_sharding.zeros_over(site.loops, site.result) for site in self._sites]
-        (value, taps), gradients = jax.value_and_grad(loss, has_aux=True)(zeros)
-        own = map(self._replicas.own_gradient, gradients)
-        return value, [Reading(*tap, gradient) for tap, gradient in zip(taps, own, strict=True)]
-
-    def _measure(self, params: PyTree) -> Measurement:
+    def _measure(self, params: PyTree, recorded: RecordedLoss | None = None) -> Measurement:
         pairs = zip(jax.tree.leaves(params), self._leaves, strict=True)
         leaves = [jnp.asarray(new, old.dtype) for new, old in pairs]
-        value, found = _sharding.typed(self._pass, self.trace.mesh, (self._leaves,))(leaves)
+        run = functools.partial(self._pass, recorded=recorded)
+        value, found = _sharding.typed(run, self.trace.mesh, (self._leaves,))(leaves)
         readings = dict(zip(self._sites, found, strict=True))
 
         def probe(layer: Layer) -> LayerProbe:
@@ -148,15 +136,17 @@ class Network(Reservation):
         return Measurement(value, probes)
 
     def probe(self, params: PyTree) -> dict[str, Probe]:
-        """Runs this step's batch forward and backward at ``params``, with no weight gradients."""
+        """Runs this step's batch forward and backward at `params`, with no weight gradients."""
         return self._measure(params).probes
 
-    def begin(self, params: PyTree, share: bool) -> None:
-        """Sets the present parameters, and with ``share`` runs the first pass at once.
+    def begin(self, params: PyTree) -> None:
+        """Sets the present parameters, and runs the first pass at once if it can come for free.
 
-        XLA merges that pass with the user's own, but only if it lies outside any ``lax.cond``.
+        XLA merges that pass with the user's own only if it lies outside any `lax.cond`.
         """
-        self._params, self._present = params, self._measure(params) if share else None
+        free = self._recorded is not None or self.trace.merges
+        self._params = params
+        self._present = self._measure(params, self._recorded) if free else None
 
     def measure(self) -> Measurement:
         """Returns the loss and the probes at the present parameters."""
@@ -165,17 +155,3 @@ class Network(Reservation):
     def first_pass(self) -> dict[str, Probe]:
         """Returns the probes at the present parameters."""
         return self.measure().probes
-
-
-def _trace(value_fn: ValueFn, params: PyTree, leaves: list[jax.Array]) -> Trace:
-    try:
-        return Trace(lambda leaves: value_fn(fill(leaves, params, lambda p: p)), leaves)
-    except Exception as error:
-        is_hidden = lambda node: isinstance(node, optax.MaskedNode)
-        if any(map(is_hidden, jax.tree.leaves(params, is_leaf=is_hidden))):
-            raise ValueError(
-                "`value_fn` failed on parameters that `optax.masked` or `optax.partition` has "
-                "partly hidden. Pass a `value_fn` that fills in each `optax.MaskedNode` from the "
-                "whole tree, or use K-BFGS's own `mask` argument."
-            ) from error
-        raise

@@ -71,37 +71,40 @@ def kbfgs_2020(
     layouts: Layouts | None = None,
     axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
-    r"""The algorithm of the 2020 paper, for reproducing it. For training, prefer ``kbfgs``.
+    """The algorithm of the 2020 paper, for reproducing it. For training, prefer `kbfgs`.
 
-    With momentum :math:`M \leftarrow 0.9 M + 0.1 G`, each layer's kernel and bias move by
-    :math:`-\alpha H_a M H_g`. A second pass over the same batch, at the new weights, gives the
-    changes s and y in the layer's mean output and in the mean gradient by it. Their moving
-    averages are damped twice and update :math:`H_g` by BFGS. :math:`H_a` is updated from
-    :math:`s = H_a \bar a` and :math:`y = (A + \sqrt\lambda I) s`, where A is a moving average of
-    the inputs' second moment.
+    For each layer, with its kernel and bias as one matrix W and gradient G:
+
+        M ← 0.9 M + 0.1 G
+        W ← W − α H_a M H_g
+
+    A second pass over the same batch, at the new weights, gives the changes s and y in the layer's
+    mean output and in the mean gradient by it. Their moving averages are damped twice and update
+    H_g by BFGS. H_a is updated from s = H_a ā and y = (A + √λ I) s, where ā is the mean input and
+    A a moving average of the inputs' second moment.
 
     A step costs a second pass without weight gradients. A layer with n inputs and k outputs keeps
     2n² + k² numbers besides the momentum. The step has no safeguard, so it can diverge close to
     its best rate. The second pass assumes that the step is applied as it is returned, so this
     transformation goes last in a chain. Put the paper's L2 penalty in the loss, and use
-    ``warm_start`` for its start from the whole training set.
+    `warm_start` for its start from the whole training set.
 
     The paper covers dense layers and a damping of at most one. Beyond that, we follow the 2021
     paper: convolutions split the damping by their positions, a larger damping is added to y in
-    place of the second stage, and other leaves move by :math:`-\alpha M / \lambda`. A side wider
-    than 4096 gets a diagonal :math:`H_a` or a limited-memory :math:`H_g`.
+    place of the second stage, and other leaves move by −α M / λ. A side wider
+    than 4096 gets a diagonal H_a or a limited-memory H_g.
 
     Args:
         learning_rate: α, a number or a schedule. The authors use 0.3 on MNIST.
         damping: λ. The authors use 0.3 on MNIST.
-        memory: For K-BFGS(L), the number of pairs that stand for :math:`H_g`; 100 in the paper.
-            Under ``optax.inject_hyperparams``, name it in ``static_args``.
+        memory: For K-BFGS(L), the number of pairs that stand for H_g; 100 in the paper.
+            Under `optax.inject_hyperparams`, name it in `static_args`.
         mask: Which leaves may have factors: a tree of booleans or a function that returns one.
-        layouts: A tree of ``Layout`` or ``None``, for kernels whose shape and name mislead.
-        axis_name: The mapped axes that split the batch; by default, all of a ``shard_map``'s.
+        layouts: A tree of `Layout` or `None`, for kernels whose shape and name mislead.
+        axis_name: The mapped axes that split the batch; by default, all of a `shard_map`'s.
 
     Returns:
-        A transformation whose ``update`` takes ``params`` and ``value_fn``, the batch-mean loss.
+        A transformation whose `update` takes `params` and `value_fn`, the batch-mean loss.
 
     Examples:
         >>> x = jax.random.normal(jax.random.key(0), (32, 3))
@@ -119,8 +122,8 @@ def kbfgs_2020(
         True
 
     References:
-        Goldfarb, Ren and Bahamou, `Practical Quasi-Newton Methods for Training Deep Neural
-        Networks <https://arxiv.org/abs/2006.08877>`_, NeurIPS 2020.
+        Goldfarb, Ren and Bahamou, [Practical Quasi-Newton Methods for Training Deep Neural
+        Networks](https://arxiv.org/abs/2006.08877), NeurIPS 2020.
     """
     _published.check_options(learning_rate, damping, memory)
 

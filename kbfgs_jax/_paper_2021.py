@@ -62,13 +62,13 @@ def kbfgs_2021(
     layouts: Layouts | None = None,
     axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
-    r"""The 2021 method, for comparisons. For training, prefer ``kbfgs``.
+    """The 2021 method, for comparisons. For training, prefer `kbfgs`.
 
-    It differs from ``kbfgs_2020`` in these ways. The momentum is :math:`M \leftarrow 0.9 M + G`,
+    It differs from `kbfgs_2020` in these ways. The momentum is M ← 0.9 M + G,
     so its rates are a tenth as large. The second stage of damping is
-    :math:`y \leftarrow y + \lambda_g s`, and :math:`H_g` starts at :math:`I / \lambda_g`. The
-    product :math:`A s` comes from the present batch, so A is not stored. Factors are updated only
-    every ``update_period`` steps.
+    y ← y + λ_g s, and H_g starts at I / λ_g. The
+    product A s comes from the present batch, so A is not stored. Factors are updated only
+    every `update_period` steps.
 
     Unlike the paper, we take a pair between the previous and the present parameters, both on the
     present batch. That measures the step that was really applied, in any chain. It costs a copy
@@ -77,18 +77,18 @@ def kbfgs_2021(
 
     Args:
         learning_rate: α, a number or a schedule.
-        damping: λ. With P positions, :math:`\lambda_a = \sqrt{\lambda P}` and
-            :math:`\lambda_g = \sqrt{\lambda / P}`.
-        memory: The number of pairs that stand for :math:`H_g`, or ``None`` for a matrix. Under
-            ``optax.inject_hyperparams``, name it in ``static_args``.
+        damping: λ. With P positions, λ_a = √(λP) and
+            λ_g = √(λ/P).
+        memory: The number of pairs that stand for H_g, or `None` for a matrix. Under
+            `optax.inject_hyperparams`, name it in `static_args`.
         update_period: The steps between updates of the factors.
         weight_decay: Decoupled, and multiplied by the learning rate.
         mask: Which leaves may have factors: a tree of booleans or a function that returns one.
-        layouts: A tree of ``Layout`` or ``None``, for kernels whose shape and name mislead.
-        axis_name: The mapped axes that split the batch; by default, all of a ``shard_map``'s.
+        layouts: A tree of `Layout` or `None`, for kernels whose shape and name mislead.
+        axis_name: The mapped axes that split the batch; by default, all of a `shard_map`'s.
 
     Returns:
-        A transformation whose ``update`` takes ``params`` and ``value_fn``, the batch-mean loss.
+        A transformation whose `update` takes `params` and `value_fn`, the batch-mean loss.
 
     Examples:
         >>> state = kbfgs_2021(0.03, 0.3, memory=5).init({"kernel": jnp.zeros((3, 3, 1, 8))})
@@ -96,8 +96,7 @@ def kbfgs_2021(
         (1, 5, 8)
 
     References:
-        Ren, Bahamou and Goldfarb, `Kronecker-factored Quasi-Newton Methods for Deep Learning
-        <https://arxiv.org/abs/2102.06737>`_, 2021.
+        Ren, Bahamou and Goldfarb, [Kronecker-factored Quasi-Newton Methods for Deep Learning](https://arxiv.org/abs/2102.06737), 2021.
     """
     _published.check_options(learning_rate, damping, memory)
     checks.check_number(

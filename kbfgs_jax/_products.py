@@ -1,9 +1,9 @@
 """The kinds of layer, each seen as groups of rows a that meet a kernel: z = aᵀW.
 
-Every kind has two methods. ``project(data, vectors)`` returns aᵀv for each row a, of shape
+Every kind has two methods. `project(data, vectors)` returns aᵀv for each row a, of shape
 (groups, rows), given one vector v for each group. That is the layer itself with a kernel of one
-output, so it needs no patch matrix. ``rows(data, chosen)`` returns some rows themselves, of shape
-(groups, chosen, inputs), or all of them if ``chosen`` is ``None``.
+output, so it needs no patch matrix. `rows(data, chosen)` returns some rows themselves, of shape
+(groups, chosen, inputs), or all of them if `chosen` is `None`.
 """
 
 import math

@@ -58,7 +58,7 @@ def first_inputs(block: BlockShape, moments: Moments, damping: ArrayLike) -> Den
 
 
 def first_outputs(block: BlockShape, scale: jax.Array, memory: int | None) -> Dense | Limited:
-    """Returns H_g as the identity times ``scale``."""
+    """Returns H_g as the identity times `scale`."""
     if memory is None and block.outputs <= _WIDEST:
         return Dense.identity(scale, block.outputs)
     return Limited.identity(scale, block.outputs, memory or _WIDE_MEMORY)

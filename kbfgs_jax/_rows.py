@@ -17,9 +17,9 @@ def stride(wanted: int, site: Site) -> int:
 
 
 def every(wanted: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None, jax.Array | None]:
-    """Returns the indices of about every ``wanted``-th row, and a weight for each.
+    """Returns the indices of about every `wanted`-th row, and a weight for each.
 
-    Both have the shape (*loops, chosen), and are ``None`` for all rows. The choice goes by a
+    Both have the shape (*loops, chosen), and are `None` for all rows. The choice goes by a
     row's place in the whole batch, so it is the same however devices share the batch.
     """
     if wanted == 1:

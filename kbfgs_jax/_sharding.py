@@ -24,7 +24,7 @@ class Replicas(NamedTuple):
 
     @classmethod
     def find(cls, axis_name: AxisName, leaves: Sequence[jax.Array]) -> Self:
-        """Takes the named axes or, for ``None``, those of a ``shard_map`` that share the leaves."""
+        """Takes the named axes or, for `None`, those of a `shard_map` that share the leaves."""
         if axis_name is not None:
             return cls(tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,))
         split = {axis for leaf in leaves for axis in _varying(jax.typeof(leaf))}
@@ -48,7 +48,7 @@ class Replicas(NamedTuple):
         return lax.pmean(self.local(x), self.axes) if self.axes else x
 
     def _tracked(self) -> frozenset[Hashable]:
-        """The axes for which types say what varies; none without ``check_vma``."""
+        """The axes for which types say what varies; none without `check_vma`."""
         return _varying(jax.typeof(self.local(jnp.zeros(())))) if self.axes else frozenset()
 
     def splitting(self, aval: Any) -> Self:
@@ -56,15 +56,16 @@ class Replicas(NamedTuple):
         repeating = self._tracked() - _varying(aval)
         return type(self)(tuple(axis for axis in self.axes if axis not in repeating))
 
-    def own_gradient(self, gradient: jax.Array) -> jax.Array:
-        """Turns a gradient of the ``average`` loss into that of this device's own mean loss."""
-        # Untracked, the gradient of `pmean` is `pmean`, which already hands each device a one.
-        axes = tuple(self._tracked() & _varying(jax.typeof(gradient)))
-        return gradient * lax.axis_size(axes) if axes else gradient
+    def own_gradient(self, gradient: jax.Array, loss: jax.Array) -> jax.Array:
+        """Scales a gradient to that of the mean loss over the rows that it holds."""
+        count = lambda x: type(self)(tuple(_varying(jax.typeof(x)) & set(self.axes))).size
+        # A loss averaged over devices shrinks each one's share. A repeated value sums theirs.
+        scale = count(gradient) / count(loss)
+        return gradient if scale == 1 else scale * gradient
 
 
 def zeros_over(loops: tuple[int, ...], aval: Any) -> jax.Array:
-    """Returns zeros for each turn of some loops, which can be added to a value of type ``aval``."""
+    """Returns zeros for each turn of some loops, which can be added to a value of type `aval`."""
     typed = aval.sharding.mesh.explicit_axes
     spec = PartitionSpec(*(None for _ in loops), *aval.sharding.spec) if typed else None
     zeros = jnp.zeros((*loops, *aval.shape), aval.dtype, out_sharding=spec)
@@ -78,7 +79,7 @@ def _specs(tree: PyTree) -> PyTree:
 def untyped(
     fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree = None
 ) -> Callable[..., PyTree]:
-    """Lets the compiler shard the work of ``fn``. Results are sharded as ``like``, or replicated."""
+    """Lets the compiler shard the work of `fn`. Results are sharded as `like`, or not at all."""
 
     def wrapped(*args: PyTree) -> PyTree:
         with jax.sharding.use_abstract_mesh(mesh):
@@ -89,7 +90,7 @@ def untyped(
 
 
 def typed(fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree) -> Callable[..., PyTree]:
-    """Inside ``untyped``, gives ``fn`` the explicit axes back, and arguments sharded as ``like``."""
+    """Inside `untyped`, gives `fn` the explicit axes back, and arguments sharded as `like`."""
     if not mesh.explicit_axes:
         return fn
     return jax.sharding.explicit_axes(fn, axes=mesh.explicit_axes, in_sharding=_specs(like))

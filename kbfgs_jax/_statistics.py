@@ -19,16 +19,9 @@ from kbfgs_jax import _products, _rows
 from kbfgs_jax._factors import EXACT
 from kbfgs_jax._layers import Layer, Placement
 from kbfgs_jax._layouts import BlockShape
+from kbfgs_jax._passes import Reading
 from kbfgs_jax._sharding import Replicas
 from kbfgs_jax._tracing import Site
-
-
-class Reading(NamedTuple):
-    """What one forward and backward pass showed at a site. Arrays lead with the site's loops."""
-
-    data: jax.Array
-    result_sum: jax.Array  # Over the rows.
-    gradient: jax.Array  # Of the batch-mean loss by the result.
 
 
 class Rows(NamedTuple):
@@ -58,14 +51,14 @@ def _is_plain(indices: np.ndarray, size: int) -> bool:
 
 
 def _take(values: jax.Array, indices: np.ndarray) -> jax.Array:
-    """Returns the entries at flat ``indices``, and zero at -1."""
+    """Returns the entries at flat `indices`, and zero at -1."""
     if _is_plain(indices, values.size):
         return values.reshape(indices.shape)
     return values.ravel().at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _put(values: jax.Array, indices: np.ndarray, shape: tuple[int, int]) -> jax.Array:
-    """Sums values, given for every turn of a site's loops, into flat ``indices``."""
+    """Sums values, given for every turn of a site's loops, into flat `indices`."""
     values = values.reshape(*values.shape[: indices.ndim - 2], *indices.shape[-2:])
     shared = tuple(axis for axis, size in enumerate(indices.shape) if size < values.shape[axis])
     values = values.sum(shared, keepdims=True)
@@ -76,7 +69,7 @@ def _put(values: jax.Array, indices: np.ndarray, shape: tuple[int, int]) -> jax.
 
 
 def _over_loops(fn: Callable[..., jax.Array], site: Site) -> Callable[..., jax.Array]:
-    """Maps ``fn`` over the site's loops, with which all its arguments lead."""
+    """Maps `fn` over the site's loops, with which all its arguments lead."""
     return functools.reduce(lambda fn, _: jax.vmap(fn), site.loops, fn)
 
 
@@ -132,7 +125,7 @@ class LayerProbe:
         return results
 
     def mean(self, zeros: jax.Array, power: int = 1) -> jax.Array:
-        """Returns the mean of the rows, or of their squares, in the shape of ``zeros``."""
+        """Returns the mean of the rows, or of their squares, in the shape of `zeros`."""
         results, transpose = jax.vjp(functools.partial(self._project, power=power), zeros)
         return transpose([jnp.ones_like(result) for result in results])[0] / self._rows
 
@@ -148,7 +141,7 @@ class LayerProbe:
         limit: int | None,
         scale: np.ndarray,
     ) -> Rows:
-        """Gathers about ``limit`` rows a matrix, weighted so that RᵀR estimates the full sum."""
+        """Gathers about `limit` rows a matrix, weighted so that RᵀR estimates the full sum."""
         splits = {p.site: self._replicas.splitting(p.site.result) for p, _ in self._sites}
         count = lambda stride: _tally(
             self._layer, "matrices", self._stack,
@@ -220,7 +213,7 @@ class LayerProbe:
 class Probe:
     """The statistics of a stack of layers. Results lead with the stack; padding holds zeros.
 
-    Each method computes afresh, so that its work lands inside the ``lax.cond`` that calls it.
+    Each method computes afresh, so that its work lands inside the `lax.cond` that calls it.
 
     Attributes:
         positions: P, of shape (stack, 1).
@@ -270,11 +263,11 @@ class Probe:
         return Rows(jnp.concatenate(padded), counts, self._replicas)
 
     def input_rows(self, limit: int | None = None) -> Rows:
-        """Returns A as rows, estimated from about ``limit`` of them if there are more."""
+        """Returns A as rows, estimated from about `limit` of them if there are more."""
         return self._stack_rows([x.input_rows(self._block.inputs, limit) for x in self._layers])
 
     def output_rows(self, limit: int | None = None) -> Rows:
-        """Returns G as rows, estimated from about ``limit`` of them if there are more."""
+        """Returns G as rows, estimated from about `limit` of them if there are more."""
         return self._stack_rows([x.output_rows(self._block.outputs, limit) for x in self._layers])
 
     def gram(self) -> jax.Array:

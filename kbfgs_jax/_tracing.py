@@ -1,7 +1,7 @@
 """Finds the layers in a loss function and listens in on them. All that reads a jaxpr is here.
 
-``Trace`` follows each parameter through the traced loss, to the products that use it as a kernel
-and the sums that use it as a bias. ``Trace.run`` then evaluates the loss with a zero added to
+`Trace` follows each parameter through the traced loss, to the products that use it as a kernel
+and the sums that use it as a bias. `Trace.run` then evaluates the loss with a zero added to
 the result of each such product, so that the gradient by that zero is the layer's own.
 """
 
@@ -84,7 +84,7 @@ _Plan: TypeAlias = dict[int, "Site | _Plan"]
 
 
 class Trace:
-    """A loss function, traced on a list of floating leaves.
+    """A function from a list of floating leaves to the loss and other results, traced.
 
     Attributes:
         uses: For each leaf, the products that use it as a kernel.
@@ -94,12 +94,14 @@ class Trace:
         mesh: The abstract mesh of the loss, which may be empty.
     """
 
-    def __init__(self, fn: Callable[[list[jax.Array]], jax.Array], leaves: Sequence[jax.Array]):
-        self._program, value = jaxprs.trace(fn, list(leaves))
+    def __init__(self, fn: Callable[[list[jax.Array]], tuple], leaves: Sequence[jax.Array]):
+        self._program, results = jaxprs.trace(fn, list(leaves))
+        self._results = jax.tree.structure(results)
+        value = results[0] if isinstance(results, tuple | list) and len(results) == 2 else None
         if getattr(value, "shape", None) != () or not is_floating(value):
             raise TypeError(
-                f"`value_fn` must return the loss alone, a floating scalar; it returned {value}. "
-                "If it has auxiliary results, pass `value_fn=lambda p: loss(p)[0]`."
+                f"The loss must be a floating scalar; got {value}. If it comes with other results, "
+                "pass `value_fn=lambda p: loss(p)[0]`, or `has_aux=True` to `differentiate`."
             )
         self.uses: list[list[Use]] = [[] for _ in leaves]
         self.readers: list[set[str]] = [set() for _ in leaves]
@@ -114,13 +116,13 @@ class Trace:
 
     def run(
         self, leaves: Sequence[jax.Array], nudges: dict[Site, jax.Array]
-    ) -> tuple[jax.Array, dict[Site, Tap]]:
-        """Returns the loss with a nudge added to each site's result, at every turn of its loops."""
+    ) -> tuple[tuple, dict[Site, Tap]]:
+        """Returns the results with a nudge added to each site's result, at every turn of its loops."""
         numbers = {site: number for number, site in enumerate(nudges)}
-        (value,), taps = _listen(
+        results, taps = _listen(
             self._program, self._plan, leaves, numbers, dict(enumerate(nudges.values()))
         )
-        return value, {site: taps[number] for site, number in numbers.items()}
+        return self._results.unflatten(results), {site: taps[n] for site, n in numbers.items()}
 
     def _walk(
         self, program: Program, operands: Sequence[_Origins], loops: tuple[int, ...]
@@ -220,7 +222,7 @@ def _can_open(eqn: Equation, body: Program) -> bool:
 
 
 def _rearrange(eqn: Equation, origins: list[_Origins]) -> list[_Origins] | None:
-    """Returns the origins of each result if the equation only moves entries, else ``None``."""
+    """Returns the origins of each result if the equation only moves entries, else `None`."""
     name, options = eqn.primitive.name, eqn.params
     shapes = [var.aval.shape for var in eqn.outvars if is_floating(var.aval)]
     if len(shapes) < len(eqn.outvars) or any(0 in shape for shape in shapes):
@@ -262,7 +264,7 @@ def _rearrange(eqn: Equation, origins: list[_Origins]) -> list[_Origins] | None:
 
 
 class _Form(NamedTuple):
-    """How a product reads its kernel: axes of the kernel, and the result's ``kept_axes``."""
+    """How a product reads its kernel: axes of the kernel, and the result's `kept_axes`."""
 
     product: _products.Product
     group_axes: Sequence[int]

@@ -16,7 +16,7 @@ _LONGEST_AXIS = 2**22
 
 
 class View(NamedTuple):
-    """Entry (i, j, ...) has the flat index ``origin + axes[0][i] + axes[1][j] + ...``.
+    """Entry (i, j, ...) has the flat index `origin + axes[0][i] + axes[1][j] + ...`.
 
     Offsets are floats, so that NaN can mark the entries that came from another array.
     """
@@ -46,7 +46,7 @@ def varies(offsets: np.ndarray) -> bool:
 
 
 def whole(shape: Sequence[int], loops: int = 0) -> View:
-    """Returns the view of an array on itself, with its first ``loops`` axes scanned over."""
+    """Returns the view of an array on itself, with its first `loops` axes scanned over."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     axes = [np.arange(size, dtype=float) * step for size, step in zip(shape, strides, strict=True)]
     return View(0.0, tuple(axes[:loops]), tuple(axes[loops:]))
@@ -57,27 +57,27 @@ def transpose(view: View, permutation: Sequence[int]) -> View:
 
 
 def index(view: View, slices: dict[int, slice]) -> View | None:
-    """Slices some axes. Returns ``None`` if no entry of the source is left."""
+    """Slices some axes. Returns `None` if no entry of the source is left."""
     axes = tuple(offsets[slices.get(axis, slice(None))] for axis, offsets in enumerate(view.axes))
     return None if any(np.isnan(offsets).all() for offsets in axes) else view._replace(axes=axes)
 
 
 def embed(view: View, axis: int, start: int, size: int) -> View:
-    """Places the view at ``start`` of a longer axis, as a concatenation does."""
+    """Places the view at `start` of a longer axis, as a concatenation does."""
     offsets = np.full(size, np.nan)
     offsets[start : start + len(view.axes[axis])] = view.axes[axis]
     return view._replace(axes=(*view.axes[:axis], offsets, *view.axes[axis + 1 :]))
 
 
 def broadcast(view: View, shape: Sequence[int], kept: Sequence[int]) -> View:
-    """Broadcasts to ``shape``, where the view's own axes become the axes ``kept``."""
+    """Broadcasts to `shape`, where the view's own axes become the axes `kept`."""
     own = dict(zip(kept, view.axes, strict=True))
     axes = (np.broadcast_to(own.get(axis, 0.0), size) for axis, size in enumerate(shape))
     return view._replace(axes=tuple(axes))
 
 
 def reshape(view: View, shape: Sequence[int]) -> View | None:
-    """Reshapes. Returns ``None`` if the indices are no longer a sum over the axes."""
+    """Reshapes. Returns `None` if the indices are no longer a sum over the axes."""
     origin, pending, axes = view.origin, list(view.axes), []
     merged = np.zeros(1)
     for size in shape:
@@ -96,16 +96,16 @@ def reshape(view: View, shape: Sequence[int]) -> View | None:
 
 
 def enter_loop(view: View, scanned: bool) -> View:
-    """Returns the view inside a scan, which runs along its first axis if ``scanned``."""
+    """Returns the view inside a scan, which runs along its first axis if `scanned`."""
     if scanned:
         return View(view.origin, (*view.loops, view.axes[0]), view.axes[1:])
     return view._replace(loops=(*view.loops, np.zeros(1)))
 
 
 def pair_up(keys: View, values: View, size: int) -> np.ndarray | None:
-    """For two views of one array, returns the index in ``values`` for each index in ``keys``.
+    """For two views of one array, returns the index in `values` for each index in `keys`.
 
-    Returns ``None`` if an index in ``keys`` meets several in ``values``.
+    Returns `None` if an index in `keys` meets several in `values`.
     """
     pairs = [
         np.broadcast_arrays(ours, theirs)

@@ -10,12 +10,13 @@ from _lossax import checks
 from _lossax.trees import PyTree
 from kbfgs_jax import _driver, _sharding
 from kbfgs_jax._driver import KBFGSState, Moments, Recipe
-from kbfgs_jax._network import Network, Scope, ValueFn, floating
+from kbfgs_jax._network import Network, Scope
+from kbfgs_jax._passes import ValueFn, floating
 
 
 def _measure(recipe: Recipe, network: Network, params: PyTree) -> dict[str, Moments]:
     def measure(params: PyTree) -> dict[str, Moments]:
-        network.begin(params, share=False)
+        network.begin(params)
         return _driver.measure_moments(recipe, network)
 
     return _sharding.untyped(measure, network.trace.mesh)(floating(params, params))
@@ -24,7 +25,7 @@ def _measure(recipe: Recipe, network: Network, params: PyTree) -> dict[str, Mome
 def warm_start(
     tx: optax.GradientTransformationExtraArgs, params: optax.Params, value_fns: Iterable[ValueFn]
 ) -> optax.OptState:
-    """Returns ``tx.init(params)``, with input factors that come from many batches.
+    """Returns `tx.init(params)`, with input factors that come from many batches.
 
     The 2020 paper starts in this way, from the whole training set. Each batch costs one forward
     and one backward pass.

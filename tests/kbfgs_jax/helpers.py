@@ -1,5 +1,7 @@
 """Models and loops that several test files share."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,7 +16,7 @@ def normal(*shape, seed=0):
 def dense_params(*sizes):
     return {
         f"Dense_{i}": {"kernel": normal(n, k, seed=i) / n**0.5, "bias": normal(k, seed=i) / 4}
-        for i, (n, k) in enumerate(zip(sizes, sizes[1:], strict=False))
+        for i, (n, k) in enumerate(itertools.pairwise(sizes))
     }
 
 
