@@ -34,6 +34,18 @@ class Curvature(NamedTuple):
     estimate: Callable[[PyTree, PyTree, optax.OptState, jax.Array], PyTree]
 
 
+class SecondMomentState(NamedTuple):
+    """The state of `second_moment`."""
+
+    moment: PyTree  # Average squared gradients of the leaves for which the optimizer has none.
+
+
+class HutchinsonState(NamedTuple):
+    """The state of `hutchinson`."""
+
+    diagonal: PyTree  # The average estimate for each quantized leaf, before bias correction.
+
+
 def constant() -> Curvature:
     """Returns d = 1, which turns the loss-aware rules into plain least squares."""
     return Curvature(
@@ -82,16 +94,17 @@ def second_moment(b2: ArrayLike = 0.999, eps: ArrayLike = 1e-8) -> Curvature:
     def init(latent: PyTree, inner_state: optax.OptState) -> PyTree:
         shared = _inner_moments(latent, inner_state)
         own = {name: jnp.zeros_like(w) for name, w in by_name(latent).items() if name not in shared}
-        return mirror(latent, own)
+        return SecondMomentState(mirror(latent, own))
 
     def update(grads: PyTree, state: PyTree, params: PyTree, count: jax.Array, **_: Any) -> PyTree:
         named = by_name(grads)
-        return _average(state, {name: named[name] ** 2 for name in by_name(state)}, b2)
+        squares = {name: named[name] ** 2 for name in by_name(state.moment)}
+        return SecondMomentState(_average(state.moment, squares, b2))
 
     def estimate(
         state: PyTree, latent: PyTree, inner_state: optax.OptState, count: jax.Array
     ) -> PyTree:
-        moments = _inner_moments(latent, inner_state) | by_name(state)
+        moments = _inner_moments(latent, inner_state) | by_name(state.moment)
         d = {name: eps + jnp.sqrt(_debias(v, b2, count)) for name, v in moments.items()}
         return mirror(latent, d)
 
@@ -136,6 +149,9 @@ def hutchinson(
     _check_averaging(b2, eps)
     check_count("every", every)
 
+    def init(latent: PyTree, inner_state: optax.OptState) -> PyTree:
+        return HutchinsonState(optax.tree.zeros_like(latent))
+
     def update(
         grads: PyTree,
         state: PyTree,
@@ -148,9 +164,10 @@ def hutchinson(
         loss = require_value_fn(value_fn, "The `hutchinson` curvature")
 
         def sample() -> PyTree:
-            signs = random_signs(jax.random.fold_in(key, count), by_name(state))
+            signs = random_signs(jax.random.fold_in(key, count), by_name(state.diagonal))
             product = hessian_product(loss, params, signs)
-            return _average(state, {name: z * product[name] for name, z in signs.items()}, b2)
+            samples = {name: z * product[name] for name, z in signs.items()}
+            return HutchinsonState(_average(state.diagonal, samples, b2))
 
         return sample() if every == 1 else jax.lax.cond((count - 1) % every, lambda: state, sample)
 
@@ -158,6 +175,6 @@ def hutchinson(
         state: PyTree, latent: PyTree, inner_state: optax.OptState, count: jax.Array
     ) -> PyTree:
         samples = (count - 1) // every + 1
-        return jax.tree.map(lambda h: eps + jnp.abs(_debias(h, b2, samples)), state)
+        return jax.tree.map(lambda h: eps + jnp.abs(_debias(h, b2, samples)), state.diagonal)
 
-    return Curvature(lambda latent, _: jax.tree.map(jnp.zeros_like, latent), update, estimate)
+    return Curvature(init, update, estimate)

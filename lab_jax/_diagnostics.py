@@ -156,13 +156,13 @@ def check_convergence(
     check_number("learning_rate", learning_rate, lambda number: number > 0, "positive")
     if callable(learning_rate):
         raise TypeError("`learning_rate` must be a number: call the schedule with the step count.")
-    estimate, d = (curvature or second_moment()).estimate, {}
+    (init, _, estimate), d = curvature or second_moment(), {}
     for own in find_states(state):
+        if type(jax.eval_shape(init, own.latent, own.inner_state)) is not type(own.curvature):
+            raise ValueError("`curvature` did not make this state: pass the optimizer's plug-in.")
         prefix = locate(params, own)
         values = by_name(estimate(own.curvature, own.latent, own.inner_state, unbox(own.count)))
         for name, w in by_name(own.latent).items():
-            if name not in values:
-                raise ValueError("Pass the optimizer's own plug-in as `curvature`.")
             d[prefix + name] = (jnp.zeros_like(w) + values[name]) / learning_rate
 
     def iterate(_: int, vector: dict[Name, jax.Array]) -> dict[Name, jax.Array]:

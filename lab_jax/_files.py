@@ -90,16 +90,16 @@ def save(path: PathLike, packed: PyTree) -> None:
     """
     if not any(map(is_packed, by_name(packed, is_packed).values())):
         raise ValueError("`packed` has no packed leaf: pass `lab_jax.pack(params, state)`.")
-    entries, tensors = [], {}
+    entries, tensors = {}, {}
     for key_path, leaf in jax.tree.leaves_with_path(packed, is_packed):
         name = path_parts(key_path)
         entry, arrays = _to_tensors(name, leaf)
-        entries.append({"path": name} | entry)
-        for suffix, array in arrays.items():
-            if label(name) + suffix in tensors:
-                raise ValueError(f"Two leaves are both named {label(name)}: rename one.")
-            tensors[label(name) + suffix] = np.asarray(array, order="C")
-    listing = json.dumps(entries, separators=(",", ":"))
+        named = {label(name) + end: np.asarray(array, order="C") for end, array in arrays.items()}
+        if label(name) in entries or named.keys() & tensors.keys():
+            raise ValueError(f"Two leaves are both named {label(name)}: rename one.")
+        entries[label(name)] = {"path": name} | entry
+        tensors |= named
+    listing = json.dumps(list(entries.values()), separators=(",", ":"))
     metadata = {"format": FORMAT, "version": str(VERSION), "leaves": listing}
     content = safetensors.numpy.save(tensors, metadata | {"checksum": _checksum(listing, tensors)})
     with atomic_write(path) as file:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from lab_jax._activations import sign
 from lab_jax._groups import largest_divisor
 from lab_jax._packed import WORD_BITS, PackedArray, decode, is_packed, to_words
+from lab_jax._sharding import on_auto_axes
 
 # Where one method overtakes another, measured on a CPU.
 _TABLE_BATCH = 2  # Lookup tables up to here, then unpacking.
@@ -87,12 +88,11 @@ def _by_blocks(x: jax.Array, kernel: PackedArray, *, scaled: bool) -> jax.Array:
         # Dynamic slices are moved to fit, so the last block overlaps the one before it.
         return jax.lax.dynamic_update_slice_in_dim(result, product(index * width), index * width, 1)
 
-    result = jnp.zeros_like(x, jax.eval_shape(product, 0).dtype, (len(x), columns))
+    result = jnp.zeros_like(product(0), shape=(len(x), columns))  # The product itself is dead code.
     return jax.lax.fori_loop(0, -(-columns // width), fill, result)
 
 
-@functools.partial(jax.jit, static_argnames="binary_inputs")
-def _matmul(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array:
+def _multiply(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array:
     dtype = jnp.result_type(x, kernel.dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
     shape, x = (*x.shape[:-1], kernel.shape[1]), x.reshape(-1, x.shape[-1]).astype(dtype)
@@ -127,6 +127,12 @@ def _matmul(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array
     if not scaled:
         result = result * jnp.repeat(kernel.scale, shape[-1] // kernel.scale.shape[1], 1)
     return result.astype(dtype).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnames="binary_inputs")
+def _matmul(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array:
+    batch = jax.P(*jax.typeof(x).sharding.spec[:-1])
+    return on_auto_axes(functools.partial(_multiply, binary_inputs=binary_inputs), batch, x, kernel)
 
 
 def matmul(x: ArrayLike, packed_kernel: PackedArray, *, binary_inputs: bool = False) -> jax.Array:

@@ -124,8 +124,8 @@ def decode(packed: PackedArray) -> jax.Array:
 def _encode(q: jax.Array, grid: Grid) -> tuple[PackedArray, jax.Array]:
     """Returns the nearest packed array, and whether it is `q` up to rounding."""
     alphabet, codes = grid.alphabet(), grid.codes(q.astype(grid.scale.dtype))
-    position = sum((codes > code).astype(jnp.uint8) for code in alphabet[:-1])
-    position = jnp.reshape(position, matrix_shape(q.shape))
+    matrix = codes.reshape(matrix_shape(q.shape))
+    position = jnp.searchsorted(jnp.array(alphabet, codes.dtype), matrix, method="scan_unrolled")
     words = jnp.stack([to_words((position >> bit) & 1) for bit in range(bits_for(alphabet))])
     packed = PackedArray(words, grid.scale, negative_scale(grid), alphabet, q.shape, q.dtype)
     # `p + (q - p)` can miss q in its last bits after a far jump, such as the first from floats.

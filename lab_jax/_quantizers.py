@@ -9,7 +9,7 @@ from typing import Literal, TypedDict, Unpack
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from _lossax.checks import check_count
@@ -17,6 +17,7 @@ from _lossax.trees import is_floating, wide_dtype
 from lab_jax import _grids, _scales
 from lab_jax._grids import Grid, round_scale
 from lab_jax._groups import Groups
+from lab_jax._sharding import on_auto_axes
 
 # Up to this many weights, sorting a leaf at every step costs well under a millisecond on a CPU.
 _SORT_LIMIT = 4096
@@ -94,7 +95,11 @@ class Quantizer(abc.ABC):
             raise ValueError(
                 f"`w` must be a floating array that is not empty; got {jax.typeof(w)}."
             )
-        return _quantize(self, w, jnp.asarray(d))
+        d = jnp.asarray(d)
+        pairs = zip(d.shape[::-1], w.shape[::-1], strict=False)
+        if d.ndim > w.ndim or any(ours not in (1, theirs) for ours, theirs in pairs):
+            raise ValueError(f"`d` must broadcast to the shape {w.shape} of `w`; got {d.shape}.")
+        return _quantize(self, w, d)
 
     def fit(self, w: jax.Array, d: ArrayLike, dtype: DTypeLike, previous: Grid | None) -> Grid:
         """Returns the grid for wide weights that will be stored as `dtype`.
@@ -104,17 +109,13 @@ class Quantizer(abc.ABC):
         groups = self.layout.groups(w.shape)
 
         def fit(w: jax.Array, d: jax.Array, previous: Grid | None) -> Grid:
-            d = jnp.broadcast_to(d, w.shape)
+            # The zeros give a constant `d` the type of `w` inside `shard_map`.
+            d = jnp.zeros_like(w) + jnp.broadcast_to(d, w.shape)
             if previous is None:  # A caller's own `d` may be tiny enough for d|w| to underflow.
                 d = _scales.normalized(d, groups)
             return self._fit(w, d, groups, dtype, previous)
 
-        # Explicit mesh axes forbid reshaping or sorting a sharded axis; the compiler can do both.
-        mesh = jax.typeof(w).sharding.mesh
-        if mesh.explicit_axes:
-            replicated = NamedSharding(mesh, PartitionSpec())
-            fit = jax.sharding.auto_axes(fit, axes=mesh.explicit_axes, out_sharding=replicated)
-        return fit(w, jnp.asarray(d, w.dtype), previous)
+        return on_auto_axes(fit, PartitionSpec(), w, jnp.asarray(d, w.dtype), previous)
 
     @abc.abstractmethod
     def _fit(
