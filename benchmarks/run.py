@@ -33,6 +33,7 @@ class Run:
         report: Where its tables and figures go.
         out: Its folder. Arms and checkpoints lie in ``out/state``.
         seed: The first seed.
+        devices: Those that each batch is split over; ``None`` means all.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Run:
         devices: Sequence[jax.Device] | None = None,
     ) -> None:
         self.report, self.out, self.seed = report, out, seed
-        self._data_dir, self._devices = data_dir, devices
+        self._data_dir, self.devices = data_dir, devices
         self._state = out / "state"
         self._names: set[str] = set()
 
@@ -96,7 +97,7 @@ class Run:
         """Trains as an arm. ``keep`` maps the final state to the result's ``kept``."""
 
         def compute(folder: Path) -> dict[str, Any]:
-            options: dict[str, Any] = {"checkpoint_dir": folder, "devices": self._devices}
+            options: dict[str, Any] = {"checkpoint_dir": folder, "devices": self.devices}
             return vars(training.train(task, plan, keep=keep, label=name, **options))
 
         result = Result(**self.arm(name, compute))

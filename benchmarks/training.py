@@ -34,13 +34,18 @@ class State(NamedTuple):
 Monitor: TypeAlias = Callable[[optax.Updates, State, State], Metrics]
 
 
+def _differentiate(objective: Callable[..., Any], params: PyTree, *, has_aux: bool) -> Any:
+    outputs, grads = jax.value_and_grad(objective, has_aux=has_aux)(params)
+    return outputs, grads, lambda point: objective(point)[0]
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """How to train a task.
 
     Attributes:
         optimizer: A transformation, or a function from ``hyper`` to one. Its ``update`` is given
-            ``value_fn``. Plans that share this object and a task are compiled once.
+            ``value_fn`` and ``batch``. Plans that share this object and a task are compiled once.
         epochs: How many times to train and then measure.
         batch_size: Examples in a step, over all devices.
         hyper: Numbers for ``optimizer``, which are traced rather than compiled in.
@@ -50,6 +55,7 @@ class Plan:
         measure_limit: Use only this many examples of each.
         start: Parameters and statistics to use in place of the task's initial ones.
         initialize: Maps ``(tx, params)`` to parameters and optimizer state, as `lab_jax.init`.
+        differentiate: Gives the outputs, gradient and ``value_fn``, as `kbfgs_jax.differentiate`.
         monitor: Maps ``(grads, before, after)`` to scalars in each step. The history has their
             means over the epoch.
         probe: Maps the state to further history entries, arrays included, outside the clock.
@@ -65,6 +71,7 @@ class Plan:
     measure_limit: int | None = None
     start: tuple[PyTree, PyTree] | None = None
     initialize: Callable[[Any, PyTree], tuple[PyTree, optax.OptState]] | None = None
+    differentiate: Callable[..., Any] = _differentiate
     monitor: Monitor | None = None
     probe: Callable[[State], dict[str, Any]] | None = None
 
@@ -144,7 +151,7 @@ def train(
         traces = []
         for block in feed.blocks(rows, steps_per_call):
             started = time.perf_counter()
-            scan = _scan_steps(task.loss, plan.optimizer, plan.monitor, mesh)
+            scan = _scan_steps(task.loss, plan.optimizer, plan.differentiate, plan.monitor, mesh)
             compiled = scan.lower(state, *inputs, *block).compile()
             ready = time.perf_counter()
             state, trace = jax.block_until_ready(compiled(state, *inputs, *block))
@@ -173,7 +180,7 @@ def trace(task: Task, plan: Plan) -> None:
     state = jax.eval_shape(lambda: _initial_state(task, dataclasses.replace(plan, initialize=None)))
     data = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in task.splits["train"])
     rows = jax.ShapeDtypeStruct((1, plan.batch_size), jnp.int32)
-    scan = _scan_steps(task.loss, plan.optimizer, plan.monitor, mesh)
+    scan = _scan_steps(task.loss, plan.optimizer, plan.differentiate, plan.monitor, mesh)
     scan.trace(state, *_step_inputs(plan), data, rows)
     _measure_batches.trace(task.loss, mesh, state.params, state.stats, data, rows)
 
@@ -216,7 +223,13 @@ def _fresh_state(
 
 
 @functools.lru_cache(maxsize=32)
-def _scan_steps(loss: Loss, optimizer: Optimizer, monitor: Monitor | None, mesh: Mesh) -> Any:
+def _scan_steps(
+    loss: Loss,
+    optimizer: Optimizer,
+    differentiate: Callable[..., Any],
+    monitor: Monitor | None,
+    mesh: Mesh,
+) -> Any:
     """Returns the jitted function that takes one step for each row of ``rows``."""
 
     def scan(
@@ -231,9 +244,11 @@ def _scan_steps(loss: Loss, optimizer: Optimizer, monitor: Monitor | None, mesh:
                 metrics, stats = loss(params, state.stats, batch, step_key)
                 return metrics["loss"], (metrics, stats)
 
-            grads, (metrics, stats) = jax.grad(objective, has_aux=True)(state.params)
+            (_, (metrics, stats)), grads, value_fn = differentiate(
+                objective, state.params, has_aux=True
+            )
             updates, opt_state = tx.update(
-                grads, state.opt_state, state.params, value_fn=lambda p: objective(p)[0]
+                grads, state.opt_state, state.params, value_fn=value_fn, batch=batch
             )
             after = State(
                 optax.apply_updates(state.params, updates), stats, opt_state, state.step + 1
