@@ -13,7 +13,7 @@ from _lossax.trees import PyTree
 
 
 def save_checkpoint(folder: Path, step: int, state: PyTree, notes: Any) -> None:
-    """Replaces the checkpoint in ``folder`` by one with a higher ``step``."""
+    """Replaces the checkpoint in `folder` by one with a higher `step`."""
     if jax.process_index():
         return
     import orbax.checkpoint as ocp  # It takes a second to import.
@@ -25,7 +25,7 @@ def save_checkpoint(folder: Path, step: int, state: PyTree, notes: Any) -> None:
 
 
 def restore_notes(folder: Path) -> Any:
-    """Returns the checkpoint's notes, or ``None`` if there is no checkpoint."""
+    """Returns the checkpoint's notes, or `None` if there is no checkpoint."""
     if not folder.exists():
         return None
     import orbax.checkpoint as ocp
@@ -37,7 +37,7 @@ def restore_notes(folder: Path) -> Any:
 
 
 def restore_state(folder: Path, like: PyTree) -> PyTree:
-    """Returns the checkpoint's state, on the host, in the structure of ``like``."""
+    """Returns the checkpoint's state, on the host, in the structure of `like`."""
     import orbax.checkpoint as ocp
 
     wanted = ocp.args.Composite(state=ocp.args.StandardRestore(_arrays(like)))

@@ -1,15 +1,19 @@
 """Estimates of log Z by annealed importance sampling, forwards and in reverse."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count
-from rbm_jax._layer import Layer, tempered
+from _lossax.trees import wide_dtype
+from rbm_jax._batches import ArrayBatches
+from rbm_jax._devices import data_parallel, fetch, replicate, split_rows
+from rbm_jax._layer import Layer, statistics, tempered
 from rbm_jax._likelihood import check_layer, on_levels
 from rbm_jax._loss import as_batch
 from rbm_jax._samplers import log_ratio
@@ -32,19 +36,38 @@ def ais(
     chains: int = 100,
     temperatures: int = 10_000,
     data: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Estimate:
-    """Estimates log Z by annealing."""
+    """Estimates log Z by annealing from independent units to the model.
+
+    The estimate is low on average, which makes a likelihood look too good. Check it against
+    `reverse_ais`. It costs `chains * temperatures` Gibbs sweeps, in constant memory.
+
+    Args:
+        rbm: One layer.
+        key: The source of randomness.
+        chains: Independent runs.
+        temperatures: Evenly spaced steps of each run.
+        data: Training examples, whose mean the first model is given. By default it gets the mean
+            of a few of the model's own samples.
+        mesh: The chains are split over its devices, as batches are in `fit`.
+
+    References:
+        Salakhutdinov and Murray, *On the quantitative analysis of deep belief networks*, 2008.
+    """
     check_layer(rbm)
     check_count("chains", chains, 2)
     check_count("temperatures", temperatures)
-    pilot, start, path = jax.random.split(key, 3)
-    base = _base_biases(rbm, pilot, data)
-    v = rbm.visible_unit.sample(start, jnp.broadcast_to(base, (chains, *rbm.visible_shape)))
-    weights = _anneal(rbm, path, v, base, np.linspace(0, 1, temperatures + 1))
-    mean, effective = _log_mean_exp(weights)
-    # The delta method: the deviation of the mean weight, relative to that mean.
-    stderr = math.sqrt(max(chains / effective - 1, 0) / (chains - 1))
-    return Estimate(_base_log_z(rbm, base) + float(mean), stderr, float(effective))
+    with data_parallel(mesh, rbm, data):
+        rbm, key = replicate((rbm, key))
+        pilot, start, path = jax.random.split(key, 3)
+        base = _base_biases(rbm, pilot, data)
+        v = rbm.visible_unit.sample(start, jnp.broadcast_to(base, (chains, *rbm.visible_shape)))
+        weights = _anneal(rbm, path, v, base, np.linspace(0, 1, temperatures + 1))
+        mean, effective = _log_mean_exp(weights)
+        # The delta method: the deviation of the mean weight, relative to that mean.
+        stderr = math.sqrt(max(chains / effective - 1, 0) / (chains - 1))
+        return Estimate(_base_log_z(rbm, base) + float(mean), stderr, float(effective))
 
 
 def reverse_ais(
@@ -55,23 +78,56 @@ def reverse_ais(
     chains: int = 10,
     temperatures: int = 10_000,
     data: ArrayLike | None = None,
+    mesh: Mesh | None = None,
 ) -> Estimate:
-    """Estimates log Z by annealing from examples."""
-    v = as_batch(rbm, on_levels(rbm, v), "v")
+    """Estimates log Z conservatively, by annealing from examples back to independent units.
+
+    With its `log_z`, the mean of `log_likelihood` over `v` is the RAISE estimate. On
+    average that is a lower bound for the annealing process, which approaches the RBM as
+    `temperatures` grows. Started from exact samples of the model, `log_z` is high on average.
+
+    Args:
+        rbm: One layer.
+        key: The source of randomness.
+        v: Where the chains start: 2 to about 100 held-out examples. The standard error is over
+            them, and the effective sample size is their mean.
+        chains: Runs from each example.
+        temperatures: As in `ais`.
+        data: As in `ais`.
+        mesh: As in `ais`.
+
+    References:
+        Burda, Grosse and Salakhutdinov, *Accurate and conservative estimates of MRF
+        log-likelihood using reverse annealing*, 2015.
+    """
+    check_layer(rbm)
     check_count("chains", chains)
     check_count("temperatures", temperatures)
-    pilot, path = jax.random.split(key)
-    base = _base_biases(rbm, pilot, data)
-    betas = np.linspace(1, 0, temperatures + 1)
-    weights = _anneal(rbm, path, jnp.repeat(v, chains, 0), base, np.r_[1.0, betas])
-    means, effective = _log_mean_exp(weights.reshape(len(v), chains))
-    stderr = float(means.std(ddof=1)) / math.sqrt(len(v))
-    return Estimate(_base_log_z(rbm, base) - float(means.mean()), stderr, float(effective.mean()))
+    with data_parallel(mesh, rbm, v, data):
+        rbm, key, v = replicate((rbm, key, fetch(v) if isinstance(v, jax.Array) else np.asarray(v)))
+        starts = as_batch(rbm, on_levels(rbm, v), "v")
+        if len(starts) < 2:
+            raise ValueError("`v` must hold at least 2 examples, for a standard error.")
+        pilot, path = jax.random.split(key)
+        base = _base_biases(rbm, pilot, data)
+        # The first step stays at the model: in reverse, a sweep comes before each change.
+        betas = np.r_[1.0, np.linspace(1, 0, temperatures + 1)]
+        weights = _anneal(rbm, path, jnp.repeat(starts, chains, 0), base, betas)
+        means, effective = _log_mean_exp(weights.reshape(len(starts), chains))
+        log_z = _base_log_z(rbm, base) - float(means.mean())
+        return Estimate(
+            log_z, float(means.std(ddof=1) / len(means) ** 0.5), float(effective.mean())
+        )
 
 
-def _base_biases(rbm: Layer, key: jax.Array, data: ArrayLike | None) -> jax.Array:
-    v = rbm.sample(key, 100, means=True) if data is None else rbm.as_visible(data, "data")
-    return rbm.visible.pre_activation_for(rbm.per_channel_mean(v))
+def _base_biases(rbm: Layer, key: jax.Array, data: Any) -> jax.Array:
+    if data is None:
+        v = rbm.sample(key, 100, sweeps=200, means=True)
+    else:
+        v = replicate(ArrayBatches(rbm, data, 1, [0]).sample())
+    return statistics(rbm, as_batch(rbm, v, "data"))["visible_bias"].astype(
+        wide_dtype(rbm.kernel[...])
+    )
 
 
 def _base_log_z(rbm: Layer, base: jax.Array) -> float:
@@ -91,15 +147,15 @@ def _log_mean_exp(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _anneal(
     rbm: Layer, key: jax.Array, v: jax.Array, base: jax.Array, betas: np.ndarray
 ) -> np.ndarray:
-    """Returns each chain's log weight, in float64, after following ``betas``."""
-    weights, pending = np.zeros(len(v)), 0.0
+    """Returns each chain's log weight, in float64, after following `betas`."""
+    weights, pending = np.zeros(len(v)), np.zeros(len(v))
     for start in range(0, len(betas) - 1, _BLOCK):
         block = betas.take(np.arange(start, start + _BLOCK + 1), mode="clip").astype(v.dtype)
         count = min(_BLOCK, len(betas) - 1 - start)
         v, latest = _block(rbm, key, v, base, block, start, count)
-        weights += np.asarray(pending)  # One block behind, so that the device never waits.
+        weights += fetch(pending)  # One block behind, so that the device never waits.
         pending = latest
-    return weights + np.asarray(pending)
+    return weights + fetch(pending)
 
 
 @jax.jit
@@ -120,4 +176,5 @@ def _block(
         y = rbm.visible_pre_activation(rbm.hidden.sample(up, beta * x))
         return rbm.visible_unit.sample(down, tempered(y, base, beta)), weights
 
+    v = split_rows(v)
     return jax.lax.fori_loop(0, count, step, (v, jnp.zeros_like(rbm.total(v))))

@@ -14,53 +14,64 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rbm_jax._bits import random_words, uniform
+
 _COLUMNS = 256  # A table entry packs a 24-bit threshold above an 8-bit alias.
 _TERMS = 12  # The second count exceeds this with probability under 1e-10.
-_MAX_SUMMED = 8 * (_COLUMNS - 1)  # Beyond this, summing table draws is no faster than rejection.
-
-
-def uniform(bits: jax.Array) -> jax.Array:
-    """Maps random words to [0, 1), keeping all 32 bits near 0 so that rare events stay rare."""
-    return jnp.minimum(bits.astype(jnp.float32) * 2.0**-32, 1 - 2.0**-24)
 
 
 def binomial(key: jax.Array, n: int, logits: jax.Array) -> jax.Array:
-    """Draws float32 counts of successes in ``n`` trials of probability ``sigmoid(logits)``."""
+    """Draws float32 counts of successes in `n` trials of probability `sigmoid(logits)`."""
     # Counting the rarer outcome keeps the precision of probabilities close to 1.
     p = jax.nn.sigmoid(-jnp.abs(logits)).astype(jnp.float32)
     count = _count(key, n, p)
     return jnp.where(logits > 0, n - count, count)
 
 
+def log_choose(n: int, k: jax.Array) -> jax.Array:
+    """log C(n, k) for real k in [0, n].
+
+    Through `gammaln` it is several times slower, and loses more digits to cancellation. This
+    shifts both factorials up by 7, where Stirling's series is good to 1e-12.
+    """
+    total = n + 16
+    constant = math.lgamma(n + 1) - (total - 8) * math.log(total) + total - math.log(2 * math.pi)
+
+    def stirling(z: jax.Array) -> jax.Array:
+        r = 1 / z**2
+        series = 1 / 12 - r * (1 / 360 - r * (1 / 1260 - r * (1 / 1680 - r / 1188)))
+        return (z - 0.5) * jnp.log(z / total) + z * r * series
+
+    shift = math.prod((k + j) * (n - k + j) / total for j in range(1, 8))
+    return constant + jnp.log(shift) - stirling(k + 8) - stirling(n - k + 8)
+
+
 def _count(key: jax.Array, n: int, p: jax.Array) -> jax.Array:
-    if n > _MAX_SUMMED:
-        return jax.random.binomial(key, n, p, dtype=jnp.float32)
-    first, second = jax.random.split(key)
-    if n >= _COLUMNS:
-        return _count(first, n // 2, p) + _count(second, n - n // 2, p)
-    row = jnp.floor(p * _grid(n))
-    p0 = row / _grid(n)
-    coarse = _look_up(jax.random.bits(first, p.shape, jnp.uint32), n, row)
-    u = uniform(jax.random.bits(second, p.shape, jnp.uint32))
-    return coarse + _invert(u, n - coarse, (p - p0) / (1 - p0), min(n, _TERMS))
+    if n < _COLUMNS:
+        first, second = random_words(key, p.shape)
+        row = jnp.floor(p * _grid(n))
+        p0 = row / _grid(n)
+        coarse = _look_up(first, n, row)
+        return coarse + _invert(uniform(second), n - coarse, (p - p0) / (1 - p0), min(n, _TERMS))
+    # More trials than a table holds: add up independent draws.
+    whole, rest = divmod(n, _COLUMNS - 1)
+    keys = jax.random.split(key, whole + 1)
+    add = lambda count, key: (count + _count(key, _COLUMNS - 1, p), None)
+    return jax.lax.scan(add, _count(keys[0], rest, p), keys[1:])[0]
 
 
 def _grid(n: int) -> int:
-    """Grid points per unit of probability: a power of two, so that ``p - p0`` is exact."""
+    """Grid points per unit of probability: a power of two, so that `p - p0` is exact."""
     return 1 << n.bit_length()
 
 
 def _look_up(bits: jax.Array, n: int, row: jax.Array) -> jax.Array:
-    column = bits % _COLUMNS
-    index = row.astype(jnp.uint32) * _COLUMNS + column
+    index = row.astype(jnp.uint32) * _COLUMNS + bits % _COLUMNS
     sharding = jax.typeof(index).sharding
-    entry = (
-        jnp.asarray(_alias_table(n))
-        .at[index]
-        .get(mode="clip", out_sharding=sharding if any(sharding.spec) else None)
-    )
+    explicit = sharding if any(sharding.spec) else None  # A gather cannot infer such an axis.
+    entry = jnp.asarray(_alias_table(n)).at[index].get(mode="clip", out_sharding=explicit)
     keep = bits // _COLUMNS < entry // _COLUMNS
-    return jnp.where(keep, column, entry % _COLUMNS).astype(jnp.float32)
+    return (jnp.where(keep, index, entry) % _COLUMNS).astype(jnp.float32)
 
 
 def _invert(u: jax.Array, trials: jax.Array, p: jax.Array, terms: int) -> jax.Array:

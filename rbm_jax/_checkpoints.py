@@ -28,7 +28,7 @@ class Checkpoints:
         self.settings = json.loads(json.dumps({"format version": FORMAT_VERSION} | settings))
 
     def restore(self, like: TrainState) -> tuple[TrainState, list[dict[str, Any]]]:
-        """Returns the saved state and history, or ``like`` and no history if there is none."""
+        """Returns the saved state and history, or `like` and no history if there is none."""
         notes = restore_notes(self.folder)
         if notes is None:
             return like, []
@@ -42,7 +42,7 @@ class Checkpoints:
         return replicate(restore_state(self.folder, fetch(like))), notes["history"]
 
     def save(self, state: TrainState, rows: list[dict[str, Any]], *, force: bool) -> None:
-        """Saves if ``force`` is set or the last save is old."""
+        """Saves if `force` is set or the last save is old."""
         due = force or time.monotonic() - self.saved_at > _SECONDS
         if not state.count.is_fully_addressable:  # Fetching is collective, so all must agree.
             with jax.set_mesh(None):

@@ -15,7 +15,7 @@ _AXIS = "rbm_batch"
 
 @contextlib.contextmanager
 def data_parallel(mesh: Mesh | None, *arrays: Any) -> Iterator[None]:
-    """Runs a block on the devices of ``mesh``, or else of the arrays, or else of the set mesh.
+    """Runs a block on the devices of `mesh`, or else of the arrays, or else of the set mesh.
 
     Whatever its axes are, the block sees a single automatic one.
     """
@@ -35,7 +35,7 @@ def replicate(tree: T) -> T:
 
 
 def distribute(x: Any, axis: int | None) -> Any:
-    """Sends each device of the block its part along ``axis``, or all if parts would be unequal.
+    """Sends each device of the block its part along `axis`, or all if parts would be unequal.
 
     A host array must be the same in every process.
     """

@@ -39,6 +39,7 @@ def fit(
     key: jax.Array,
     epochs: int = 10,
     batch_size: int = 100,
+    prepare: Callable[[Any], ArrayLike] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     learning_rate: float | None = None,
     sampler: Sampler | None = None,
@@ -49,9 +50,9 @@ def fit(
     callback: Callable[[History], bool | None] | None = None,
     progress: bool = True,
 ) -> History:
-    """Trains a layer or a stack in place, by minimizing :func:`contrastive_loss`.
+    """Trains a layer or a stack in place, by minimizing `contrastive_loss`.
 
-    A layer whose visible biases are all zero first gets :meth:`Layer.init_from_data`. The data
+    A layer whose visible biases are all zero first gets `Layer.init_from_data`. The data
     stay where they are, and reach the device 16 MB at a time.
 
     Args:
@@ -60,27 +61,29 @@ def fit(
             from the epoch's first examples. Or an iterable of batches, read once in each epoch.
         key: Sets the order of the data and all draws.
         epochs: Passes over the data.
-        batch_size: Examples in a step, when ``data`` is an array.
-        optimizer: Any optax transformation; its ``update`` is given ``value_fn``. By default,
+        batch_size: Examples in a step, when `data` is an array.
+        prepare: Maps examples from `data`, some at a time, to the model's inputs. With
+            `lambda x: x / np.float32(255)`, 8-bit images or a memory map need no float copy.
+        optimizer: Any optax transformation; its `update` is given `value_fn`. By default,
             Adam at a rate that falls to zero along a cosine. Each new object is compiled anew.
         learning_rate: The default optimizer's first rate; by default chosen from the model.
-        sampler: The source of negative samples. By default :class:`PersistentChains` for a
-            single layer with binary units, and otherwise :class:`ContrastiveDivergence`.
+        sampler: The source of negative samples. By default `PersistentChains` for a
+            single layer with binary units, and otherwise `ContrastiveDivergence`.
         centering: Whether to take steps as if both sides had their means subtracted. The model
             is the same, but it trains better, and equally well on inverted images.
-        greedy: Whether to train a stack's layers one after another, ``epochs`` each.
+        greedy: Whether to train a stack's layers one after another, `epochs` each.
         mesh: Each batch is split over its devices. By default the mesh that the data or the
-            model is on, or that of ``jax.set_mesh``. Every process passes the same data.
+            model is on, or that of `jax.set_mesh`. Every process passes the same data.
         checkpoint_dir: Where to save the run at the end of an epoch, every 30 seconds or so.
             The same call then resumes it, with the unbroken run's result; one with other
-            settings is refused. With your own ``optimizer``, ``epochs`` may be raised.
+            settings is refused. With your own `optimizer`, `epochs` may be raised.
         callback: Gets the history after each epoch. If it returns true, the run stops.
         progress: Whether to show a progress bar on a terminal.
 
     Returns:
-        Lists with an entry for each epoch: ``step``, ``seconds`` (so far, compiling included),
-        the mean ``loss``, and, on one fixed batch, the mean squared ``reconstruction_error`` and
-        each layer's ``code_variance``. Parallel tempering adds each layer's ``swap_rates``.
+        Lists with an entry for each epoch: `step`, `seconds` (so far, compiling included),
+        the mean `loss`, and, on one fixed batch, the mean squared `reconstruction_error` and
+        each layer's `code_variance`. Parallel tempering adds each layer's `swap_rates`.
 
     Raises:
         FloatingPointError: If training diverges. The model keeps its last finite epoch.
@@ -94,7 +97,7 @@ def fit(
     """
     layers = layers_of(model)
     check_count("epochs", epochs)
-    _check_options(optimizer, learning_rate, sampler)
+    _check_options(key, optimizer, learning_rate, sampler)
     stages = [(i, i + 1) for i in range(len(layers))] if greedy else [(0, len(layers))]
     seed = fetch(jax.random.key_data(key)).tolist()
     history: History = {}
@@ -104,9 +107,9 @@ def fit(
         tqdm(total=epochs * len(stages), unit="epoch", disable=hidden) as bar,
     ):
         batches: Batches = (
-            ArrayBatches(layers[0], data, batch_size, seed)
+            ArrayBatches(layers[0], data, batch_size, seed, prepare)
             if hasattr(data, "__array__")
-            else IterableBatches(layers[0], data, epochs * len(stages))
+            else IterableBatches(layers[0], data, epochs * len(stages), prepare)
         )
         for start, stop in stages:
             trained = layers[start:stop]
@@ -144,7 +147,9 @@ def _default_rate(layers: tuple[Layer, ...]) -> float:
     return 0.01
 
 
-def _check_options(optimizer: Any, learning_rate: Any, sampler: Any) -> None:
+def _check_options(key: Any, optimizer: Any, learning_rate: Any, sampler: Any) -> None:
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"`key` must be such as `jax.random.key(0)`; got {key!r}.")
     if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"`optimizer` must be such as `optax.sgd(0.1)`; got {optimizer!r}.")
     if sampler is not None and not isinstance(sampler, Sampler):
@@ -161,7 +166,7 @@ def _check_options(optimizer: Any, learning_rate: Any, sampler: Any) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Stage:
-    """Trains ``layers`` together, on the codes of the frozen layers ``below`` them."""
+    """Trains `layers` together, on the codes of the frozen layers `below` them."""
 
     trainer: Trainer
     below: tuple[Layer, ...]

@@ -21,20 +21,19 @@ _SCALE_FLOOR = 0.01  # The least learned deviation, as a share of the unit's `sc
 
 
 class Layer(nnx.Module):
-    r"""The base of :class:`RBM` and :class:`ConvRBM`.
+    """The base of `RBM` and `ConvRBM`.
 
-    With gains :math:`g` and base measures :math:`c` from the units, visible bias :math:`a`,
-    hidden bias :math:`b` and kernel :math:`W`, the energy is
+    With gains g and base measures c from the units, visible bias a, hidden bias b and kernel W,
+    the energy is
 
-    .. math:: E(v, h) = -g_v a \cdot v - g_h b \cdot h - \sqrt{g_v g_h}\, v^\top W h
-              - \sum \log c(v) - \sum \log c(h).
+        E(v, h) = -gv a·v - gh b·h - √(gv gh) vᵀWh - Σ log c(v) - Σ log c(h)
 
-    Inputs have any leading batch axes, followed by ``visible_shape``. Inputs outside the units'
-    range are refused, except under ``jit``, where their values cannot be seen.
+    Inputs have any leading batch axes, followed by `visible_shape`. Inputs outside the units'
+    range are refused, except under `jit`, where their values cannot be seen.
 
     Attributes:
         kernel, visible_bias, hidden_bias: The parameters.
-        visible_log_scale: A fourth parameter, for ``Gaussian(learn_scale=True)`` units only.
+        visible_log_scale: A fourth parameter, for `Gaussian(learn_scale=True)` units only.
         visible, hidden: The units.
         visible_shape, hidden_shape: The shapes of one example and of its code.
     """
@@ -75,7 +74,7 @@ class Layer(nnx.Module):
         return self.visible.mean(self.visible_pre_activation(as_float(h)))
 
     def reconstruct(self, v: ArrayLike) -> jax.Array:
-        """Takes means up and then down. The result has the shape of ``v``."""
+        """Takes means up and then down. The result has the shape of `v`."""
         return _reconstruct(self, self.as_visible(v)).reshape(np.shape(v))
 
     def free_energy(self, v: ArrayLike) -> jax.Array:
@@ -83,7 +82,7 @@ class Layer(nnx.Module):
         return _free_energy(self, self.as_visible(v))
 
     def gibbs(self, key: jax.Array, v: ArrayLike, *, sweeps: int = 1) -> jax.Array:
-        """Returns the visible state after drawing h given v and v given h, ``sweeps`` times."""
+        """Returns the visible state after drawing h given v and v given h, `sweeps` times."""
         check_count("sweeps", sweeps)
         return _gibbs(self, key, self.as_visible(v), sweeps).reshape(np.shape(v))
 
@@ -108,12 +107,12 @@ class Layer(nnx.Module):
     def inpaint(
         self, key: jax.Array, v: ArrayLike, known: ArrayLike, *, sweeps: int = 200
     ) -> jax.Array:
-        """Fills in ``v`` where ``known`` is false, by Gibbs sampling with the rest clamped.
+        """Fills in `v` where `known` is false, by Gibbs sampling with the rest clamped.
 
         Args:
             key: The source of randomness. Another key gives another completion.
             v: The examples. Their unknown entries are ignored, and may be NaN.
-            known: Booleans that broadcast to the shape of ``v``.
+            known: Booleans that broadcast to the shape of `v`.
             sweeps: The length of each chain.
 
         Returns:
@@ -122,26 +121,26 @@ class Layer(nnx.Module):
         return inpaint(self, self, key, v, known, sweeps)
 
     def init_from_data(self, v: ArrayLike) -> None:
-        """Fits the visible biases, and learned deviations, to each unit's statistics in ``v``.
+        """Fits the visible biases, and learned deviations, to each unit's statistics in `v`.
 
-        :func:`fit` does this for a new layer. Call it before a training loop of your own.
+        `fit` does this for a new layer. Call it before a training loop of your own.
         """
         nnx.update(self, statistics(self, self.as_visible(v)))
 
     @property
     def visible_unit(self) -> Unit:
-        """``visible``, with its learned deviations if it has any."""
+        """`visible`, with its learned deviations if it has any."""
         if not (isinstance(self.visible, Gaussian) and self.visible.learn_scale):
             return self.visible
         growth = _SCALE_FLOOR + (1 - _SCALE_FLOOR) * jnp.exp(as_float(self.visible_log_scale[...]))
         return dataclasses.replace(self.visible, scale=self.visible.scale * growth)
 
     def up(self, v: jax.Array, kernel: jax.Array | None = None) -> jax.Array:
-        """What ``v`` adds to the hidden pre-activations, through ``kernel`` or the layer's own."""
+        """What `v` adds to the hidden pre-activations, through `kernel` or the layer's own."""
         return as_float(self._linear(*self._operands(v * self._gain_ratio(v), kernel)))
 
     def down(self, h: jax.Array, kernel: jax.Array | None = None) -> jax.Array:
-        """What ``h`` adds to the visible pre-activations: the counterpart of :meth:`up`."""
+        """What `h` adds to the visible pre-activations: the counterpart of `up`."""
         field = as_float(self._adjoint(*self._operands(h, kernel)))
         return field / self._gain_ratio(field)
 
@@ -173,14 +172,14 @@ class Layer(nnx.Module):
         return values.mean(range(values.ndim - 1))
 
     def as_visible(self, v: Any, name: str = "v") -> jax.Array:
-        """Checks examples, and gives them a float type and the axes of ``visible_shape``."""
+        """Checks examples, and gives them a float type and the axes of `visible_shape`."""
         v = v if isinstance(v, jax.Array) else np.asarray(v)
         shape = self.batched_shape(v.shape, name)
         check_values(name, v, self.visible)
         return jnp.asarray(v.reshape(shape), jnp.result_type(v, self.kernel.dtype, jnp.float32))
 
     def batched_shape(self, shape: Shape, name: str) -> Shape:
-        """Ends ``shape`` in ``visible_shape``, flattening or unflattening a batch's examples."""
+        """Ends `shape` in `visible_shape`, flattening or unflattening a batch's examples."""
         wanted, example = self.visible_shape, shape[1:]
         if shape[-len(wanted) :] == wanted:
             return shape
@@ -203,7 +202,7 @@ class Layer(nnx.Module):
 
 
 def tempered(y: jax.Array, base: jax.Array, beta: jax.Array) -> jax.Array:
-    """Moves visible pre-activations from the ``base`` biases, at beta 0, to ``y``, at 1."""
+    """Moves visible pre-activations from the `base` biases, at beta 0, to `y`, at 1."""
     return (1 - beta) * along_last(base, y) + beta * y
 
 
@@ -217,7 +216,7 @@ def sweep(layer: Layer, key: jax.Array, v: jax.Array) -> jax.Array:
 def inpaint(
     model: Any, bottom: Layer, key: jax.Array, v: Any, known: Any, sweeps: int
 ) -> jax.Array:
-    """Clamped sampling in a layer, or in a stack whose first layer is ``bottom``."""
+    """Clamped sampling in a layer, or in a stack whose first layer is `bottom`."""
     check_count("sweeps", sweeps)
     try:
         known = jnp.broadcast_to(jnp.asarray(known, bool), np.shape(v))
@@ -280,10 +279,11 @@ def _inpaint(
     model: Any, bottom: Layer, key: jax.Array, given: jax.Array, known: jax.Array, sweeps: int
 ) -> jax.Array:
     unit = bottom.visible_unit
+    known |= jnp.zeros_like(given, bool)  # The mask takes on the sharding of the examples.
 
     def step(t: jax.Array, mean: jax.Array) -> jax.Array:
         down, up = jax.random.split(jax.random.fold_in(key, t))
-        v = jnp.where(known, given, unit.sample(down, unit.pre_activation_for(mean)))
+        v = jnp.where(known, given, unit.sample(down, unit.pre_activation_for(mean, margin=0)))
         return model.decode(model(v, key=up))
 
     start = jnp.zeros_like(given) + along_last(unit.mean(bottom.visible_bias[...]), given)
@@ -292,7 +292,7 @@ def _inpaint(
 
 @jax.jit
 def statistics(layer: Layer, v: jax.Array) -> dict[str, jax.Array]:
-    """The parameters that fit each visible unit to ``v`` on its own."""
+    """The parameters that fit each visible unit to `v` on its own."""
     mean = layer.per_channel_mean(v)
     found = {"visible_bias": layer.visible.pre_activation_for(mean)}
     if isinstance(layer.visible, Gaussian) and layer.visible.learn_scale:

@@ -9,6 +9,7 @@ from flax.typing import Initializer
 from jax.typing import DTypeLike
 
 from _lossax.checks import check_count
+from rbm_jax._convolution import Window, convolve
 from rbm_jax._layer import Layer, Shape
 from rbm_jax._units import Bernoulli, Unit
 
@@ -19,7 +20,7 @@ _SMALL_NORMAL = nnx.initializers.normal(0.01)
 class RBM(Layer):
     """A restricted Boltzmann machine that joins every visible unit to every hidden one.
 
-    A batch of images is flattened for it. See :class:`Layer` for the energy and the methods.
+    A batch of images is flattened for it. See `Layer` for the energy and the methods.
 
     Args:
         n_visible: The number of inputs.
@@ -29,8 +30,8 @@ class RBM(Layer):
         dtype: The type of the products with the kernel; by default that of their operands.
             Probabilities and draws always use float32 or wider.
         param_dtype: The type of the parameters.
-        kernel_init: Makes the kernel, of shape ``(n_visible, n_hidden)``.
-        rngs: Supplies the ``params`` key.
+        kernel_init: Makes the kernel, of shape `(n_visible, n_hidden)`.
+        rngs: Supplies the `params` key.
 
     Examples:
         >>> rbm = RBM(6, 4, rngs=nnx.Rngs(0))
@@ -67,7 +68,7 @@ class ConvRBM(Layer):
     """An RBM whose weights are a strided convolution, with one bias for each channel.
 
     The way down is the exact adjoint of the way up, so it restores any input size. See
-    :class:`Layer` for the energy and the methods, and :class:`RBM` for the other arguments.
+    `Layer` for the energy and the methods, and `RBM` for the other arguments.
 
     Args:
         visible_shape: One example's shape: one to three spatial axes, then the channels.
@@ -75,7 +76,7 @@ class ConvRBM(Layer):
         kernel_size: The filter's size, for all spatial axes or for each.
         strides: The step between filter positions, likewise.
         padding: Zeros added at both ends of an axis, likewise. The default,
-            ``(kernel_size - 1) // 2``, lets the default filter halve the image.
+            `(kernel_size - 1) // 2`, lets the default filter halve the image.
 
     Examples:
         >>> rbm = ConvRBM((9, 12, 3), 8, rngs=nnx.Rngs(0))
@@ -122,30 +123,15 @@ class ConvRBM(Layer):
         super().__init__(shape, (*positions, self.features), kernel, visible, hidden, dtype)
 
     def _linear(self, v: jax.Array, kernel: jax.Array) -> jax.Array:
-        return _convolve(v, kernel, self.strides, [(p, p) for p in self.padding], None)
+        padding = tuple((p, p) for p in self.padding)
+        return convolve(v, kernel, Window(self.strides, padding, (1,) * len(padding)))
 
     def _adjoint(self, h: jax.Array, kernel: jax.Array) -> jax.Array:
         axes = zip(self.visible_shape, self.kernel_size, self.strides, self.padding, strict=False)
         # The remainder restores the rows and columns that the last stride did not reach.
-        padding = [(f - 1 - p, f - 1 - p + (n + 2 * p - f) % s) for n, f, s, p in axes]
+        padding = tuple((f - 1 - p, f - 1 - p + (n + 2 * p - f) % s) for n, f, s, p in axes)
         flipped = jnp.flip(kernel, range(kernel.ndim - 2)).swapaxes(-1, -2)
-        return _convolve(h, flipped, (1,) * len(padding), padding, self.strides)
-
-
-def _convolve(
-    x: jax.Array,
-    kernel: jax.Array,
-    strides: Shape,
-    padding: list[tuple[int, int]],
-    dilation: Shape | None,
-) -> jax.Array:
-    """A channels-last convolution over any batch axes."""
-    spatial = "XYZ"[: len(strides)]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-    batch = x.shape[: 1 - kernel.ndim]
-    x = x.reshape(-1, *x.shape[len(batch) :])
-    y = jax.lax.conv_general_dilated(x, kernel, strides, padding, dilation, None, layout)
-    return y.reshape(*batch, *y.shape[1:])
+        return convolve(h, flipped, Window((1,) * len(padding), padding, self.strides))
 
 
 def _per_axis(name: str, value: int | Sequence[int], rank: int, minimum: int = 1) -> Shape:

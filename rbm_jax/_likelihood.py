@@ -24,7 +24,7 @@ def log_partition(rbm: Layer) -> jax.Array:
 
     Raises:
         ValueError: If both sides have over 2**25 states (25 binary units, or 3 with 256 levels).
-            Use :func:`ais` for those.
+            Use `ais` for those.
 
     Examples:
         >>> from flax import nnx
@@ -55,7 +55,7 @@ def log_likelihood(rbm: Layer, v: ArrayLike, log_z: ArrayLike | None = None) -> 
     Args:
         rbm: One layer; a stack has no likelihood.
         v: Examples. For discrete units they must lie on the levels 0, 1/n, ..., 1.
-        log_z: log Z, such as ``ais(rbm, key).log_z``; by default :func:`log_partition`.
+        log_z: log Z, such as `ais(rbm, key).log_z`; by default `log_partition`.
     """
     v = on_levels(rbm, v)
     log_z = log_partition(rbm) if log_z is None else log_z
@@ -63,7 +63,7 @@ def log_likelihood(rbm: Layer, v: ArrayLike, log_z: ArrayLike | None = None) -> 
 
 
 def pseudo_log_likelihood(rbm: Layer, v: ArrayLike, key: jax.Array | None = None) -> jax.Array:
-    r"""Returns :math:`\sum_i \log p(v_i \mid \text{the other units})` for each example.
+    """Returns Σᵢ log p(vᵢ | the other units) for each example.
 
     It needs no log Z, but is blind to how the model weighs distant modes.
 

@@ -20,30 +20,30 @@ def contrastive_loss(
     sweeps: int = 1,
     negatives: ArrayLike | Sequence[ArrayLike] | None = None,
 ) -> jax.Array:
-    r"""The loss whose gradient is contrastive divergence. Minimize it.
+    """The loss whose gradient is contrastive divergence. Minimize it.
 
-    .. math:: L = \operatorname{mean} F(v) - \operatorname{mean} F(v')
+        L = mean F(v) - mean F(v')
 
-    No gradient passes through the negative samples :math:`v'`. If they come from the model
+    No gradient passes through the negative samples v'. If they come from the model
     itself, the gradient of L is that of the negative log-likelihood. The value of L is no
     likelihood, and can have either sign. A stack's loss is the sum over its layers.
 
-    Gradients reach ``v`` too, so the model can sit inside a larger one. They grow with the units'
-    ``n``: Adam does not mind, but divide an SGD rate by ``n``.
+    Gradients reach `v` too, so the model can sit inside a larger one. They grow with the units'
+    `n`: Adam does not mind, but divide an SGD rate by `n`.
 
     Args:
         model: A layer or a stack.
         v: A batch of examples.
-        key: Draws the negative samples, by Gibbs sampling from ``v``.
+        key: Draws the negative samples, by Gibbs sampling from `v`.
         sweeps: The length of those chains: the k of CD-k.
-        negatives: Negative samples to use in place of ``key``, such as a :class:`Sampler`'s:
-            an array, or for a stack one array for each layer. Their number need not match ``v``.
+        negatives: Negative samples to use in place of `key`, such as a `Sampler`'s:
+            an array, or for a stack one array for each layer. Their number need not match `v`.
 
     Examples:
         >>> from flax import nnx
         >>> from rbm_jax import RBM
         >>> rbm, batch = RBM(6, 4, rngs=nnx.Rngs(0)), jnp.eye(6)
-        >>> grads = nnx.grad(contrastive_loss)(rbm, batch, jax.random.key(0))
+        >>> grads = nnx.grad(lambda m: contrastive_loss(m, batch, jax.random.key(0)))(rbm)
         >>> grads["kernel"].shape
         (6, 4)
 

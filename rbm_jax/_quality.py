@@ -23,9 +23,9 @@ class Diversity(NamedTuple):
 
 
 def frechet_distance(a: ArrayLike, b: ArrayLike) -> float:
-    r"""The squared Fréchet distance between Gaussians fitted to two sets of features.
+    """The squared Fréchet distance between Gaussians fitted to two sets of features.
 
-    .. math:: |m_a - m_b|^2 + \operatorname{tr}(S_a + S_b - 2 (S_a S_b)^{1/2})
+        |ma - mb|² + tr(Sa + Sb - 2 √(Sa Sb))
 
     It runs on the host in float64. Fewer examples raise it, so compare equal counts. It is the
     FID only on the features of the 2015 TensorFlow Inception network.
@@ -61,7 +61,7 @@ def diversity(real: ArrayLike, generated: ArrayLike, neighbours: int = 5) -> Div
     Time grows with the square of the counts, and memory only with the counts.
 
     Args:
-        real: Features of real examples, as for :func:`frechet_distance`.
+        real: Features of real examples, as for `frechet_distance`.
         generated: Features of generated ones.
         neighbours: Each ball reaches this nearest other point of its own set.
 

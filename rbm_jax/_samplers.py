@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count
+from rbm_jax._devices import split_rows
 from rbm_jax._layer import Layer, tempered
 from rbm_jax._loss import as_batch
 from rbm_jax._stack import Model, Stack, inputs_of, layers_of
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Sampler(abc.ABC):
-    """Makes the ``negatives`` of :func:`contrastive_loss`, for :func:`fit` or a loop of your own.
+    """Makes the `negatives` of `contrastive_loss`, for `fit` or a loop of your own.
 
     Attributes:
         sweeps: Gibbs sweeps for each update.
@@ -52,7 +53,7 @@ class Sampler(abc.ABC):
     def step(
         self, model: Model, v: ArrayLike, key: jax.Array, state: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
-        """Returns the negative samples for the batch ``v``, and the next state."""
+        """Returns the negative samples for the batch `v`, and the next state."""
         negatives, state = _step(self, model, as_batch(layers_of(model)[0], v, "v"), key, state)
         return negatives if isinstance(model, Stack) else negatives[0], state
 
@@ -106,7 +107,7 @@ class PersistentChains(Sampler):
 
 
 class TemperingState(NamedTuple):
-    """One layer's state under :class:`ParallelTempering`."""
+    """One layer's state under `ParallelTempering`."""
 
     hidden: jax.Array  # (chains, temperatures, *hidden_shape); the model itself comes last.
     base: jax.Array  # The visible biases of the hottest model.
@@ -118,7 +119,7 @@ class TemperingState(NamedTuple):
 class ParallelTempering(Sampler):
     """Persistent chains on a ladder from the data's base rate to the model, swapping states.
 
-    It crosses between modes that plain chains cannot leave, at ``temperatures`` times the cost.
+    It crosses between modes that plain chains cannot leave, at `temperatures` times the cost.
     If a swap rate is near zero, add temperatures.
 
     Attributes:
@@ -175,7 +176,7 @@ class ParallelTempering(Sampler):
 def log_ratio(
     layer: Layer, v: jax.Array, x: jax.Array, base: jax.Array, old: jax.Array, new: jax.Array
 ) -> jax.Array:
-    """F(v) at inverse temperature ``old`` minus at ``new``; ``x`` is v's hidden pre-activation.
+    """F(v) at inverse temperature `old` minus at `new`; `x` is v's hidden pre-activation.
 
     The base measure cancels, and each unit's change is taken before the sum, for precision.
     """
@@ -185,7 +186,7 @@ def log_ratio(
 
 
 def _exchange(x: jax.Array, swapped: jax.Array) -> jax.Array:
-    """Swaps rungs i and i + 1 of each chain where ``swapped[chain, i]`` holds."""
+    """Swaps rungs i and i + 1 of each chain where `swapped[chain, i]` holds."""
     swapped = jnp.expand_dims(swapped, range(2, x.ndim))
     never = jnp.zeros_like(swapped[:, :1])
     from_above, from_below = jnp.hstack([swapped, never]), jnp.hstack([never, swapped])
@@ -193,7 +194,7 @@ def _exchange(x: jax.Array, swapped: jax.Array) -> jax.Array:
 
 
 def _cycle(v: jax.Array, count: int | None) -> jax.Array:
-    return v if count in (None, len(v)) else jnp.resize(v, (count, *v.shape[1:]))
+    return v if count in (None, len(v)) else split_rows(jnp.resize(v, (count, *v.shape[1:])))
 
 
 def _repeat(

@@ -12,10 +12,10 @@ from rbm_jax._likelihood import check_layer
 
 
 def sheet(images: ArrayLike, *, columns: int | None = None) -> np.ndarray:
-    """Tiles pictures into one 8-bit RGB array, for ``plt.imshow`` or ``plt.imsave``.
+    """Tiles pictures into one 8-bit RGB array, for `plt.imshow` or `plt.imsave`.
 
     Args:
-        images: Shape ``(count, height, width)``, or with 1 or 3 channels last. Either 8-bit, or
+        images: Shape `(count, height, width)`, or with 1 or 3 channels last. Either 8-bit, or
             floats, which are clipped to [0, 1].
         columns: Pictures in a row; by default the sheet is about square.
 
@@ -44,13 +44,13 @@ def sheet(images: ArrayLike, *, columns: int | None = None) -> np.ndarray:
 
 
 def filters(rbm: Layer, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Each hidden unit's or channel's weights as a picture for :func:`sheet`.
+    """Each hidden unit's or channel's weights as a picture for `sheet`.
 
     Zero is mid-grey, and each filter's largest weight is black or white.
 
     Args:
         rbm: One layer.
-        shape: The shape of a picture, such as ``(28, 28)``. A convolution knows its own.
+        shape: The shape of a picture, such as `(28, 28)`. A convolution knows its own.
     """
     check_layer(rbm)
     weights = np.moveaxis(np.asarray(rbm.kernel[...], np.float32), -1, 0)

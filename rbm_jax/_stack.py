@@ -48,7 +48,7 @@ class Stack(nnx.Module):
     def __call__(
         self, v: ArrayLike, *, key: jax.Array | None = None, depth: int | None = None
     ) -> jax.Array:
-        """Returns the hidden means of layer number ``depth``, by default the top one.
+        """Returns the hidden means of layer number `depth`, by default the top one.
 
         Given a key, that layer is drawn instead, with a straight-through gradient.
         """
@@ -56,7 +56,7 @@ class Stack(nnx.Module):
         return layers[-1](inputs_of(layers, layers[0].as_visible(v), 1.0)[-1], key=key)
 
     def decode(self, h: ArrayLike, *, depth: int | None = None) -> jax.Array:
-        """Takes means down from the hidden values of layer number ``depth``."""
+        """Takes means down from the hidden values of layer number `depth`."""
         layers = self._first(depth)
         v = layers[-1].decode(h)
         for upper, lower in itertools.pairwise(layers[::-1]):
@@ -64,11 +64,11 @@ class Stack(nnx.Module):
         return v
 
     def reconstruct(self, v: ArrayLike, *, depth: int | None = None) -> jax.Array:
-        """Takes means up to layer number ``depth`` and down again, to the shape of ``v``."""
+        """Takes means up to layer number `depth` and down again, to the shape of `v`."""
         return self.decode(self(v, depth=depth), depth=depth).reshape(np.shape(v))
 
     def sample(self, key: jax.Array, count: int, *, sweeps: int = 1000) -> jax.Array:
-        """Generates examples: :meth:`Layer.sample` in the top layer, then means down."""
+        """Generates examples: `Layer.sample` in the top layer, then means down."""
         *lower, top = self.layers
         v = top.sample(key, count, sweeps=sweeps, means=True)
         if not lower:
@@ -78,11 +78,11 @@ class Stack(nnx.Module):
     def inpaint(
         self, key: jax.Array, v: ArrayLike, known: ArrayLike, *, sweeps: int = 200
     ) -> jax.Array:
-        """Like :meth:`Layer.inpaint`, passing means through the layers between the two ends."""
+        """Like `Layer.inpaint`, passing means through the layers between the two ends."""
         return inpaint(self, self.layers[0], key, v, known, sweeps)
 
     def init_from_data(self, v: ArrayLike) -> None:
-        """Calls :meth:`Layer.init_from_data` on each layer, with the input that ``v`` gives it."""
+        """Calls `Layer.init_from_data` on each layer, with the input that `v` gives it."""
         layers = layers_of(self)
         for layer, inputs in zip(layers, inputs_of(layers, layers[0].as_visible(v)), strict=True):
             layer.init_from_data(inputs)
@@ -108,12 +108,12 @@ def layers_of(model: Model) -> tuple[Layer, ...]:
 
 
 def coupling_of(model: Model) -> float:
-    """A model's ``coupling``; a single layer has nothing below it."""
+    """A model's `coupling`; a single layer has nothing below it."""
     return model.coupling if isinstance(model, Stack) else 0.0
 
 
 def inputs_of(layers: Sequence[Layer], v: jax.Array, coupling: float = 0.0) -> list[jax.Array]:
-    """What each layer sees when the first sees ``v``."""
+    """What each layer sees when the first sees `v`."""
     inputs = [as_float(v)]
     for lower, upper in itertools.pairwise(layers):
         code = _reshape(lower(inputs[-1]), lower.hidden_shape, upper.visible_shape)

@@ -52,7 +52,7 @@ def save(path: PathLike, model: Model) -> None:
 
 
 def load(path: PathLike) -> Model:
-    """Reads what :func:`save` wrote. It runs no code from the file.
+    """Reads what `save` wrote. It runs no code from the file.
 
     Raises:
         ValueError: If the file is damaged, is of another kind, or comes from a newer release.

@@ -45,7 +45,7 @@ def params_of(layer: Layer) -> Params:
 
 
 def centered_gradient(layer: Layer, offsets: Offsets, grads: Params) -> Params:
-    """The gradient in coordinates where the energy sees ``v`` and ``h`` minus their means."""
+    """The gradient in coordinates where the energy sees `v` and `h` minus their means."""
     _, transpose = jax.vjp(functools.partial(_bias_shifts, layer, offsets), grads["kernel"])
     (shift,) = transpose({name: grads[name] for name in ("visible_bias", "hidden_bias")})
     return grads | {"kernel": grads["kernel"] - shift}
@@ -70,7 +70,7 @@ def _bias_shifts(layer: Layer, offsets: Offsets, kernel: jax.Array) -> Params:
 class Trainer:
     """What is static about a run. Equal trainers share their compiled programs.
 
-    Its methods take ``below``, the frozen layers under those in training.
+    Its methods take `below`, the frozen layers under those in training.
     """
 
     graphs: tuple[nnx.GraphDef, ...]
@@ -88,7 +88,7 @@ class Trainer:
         batch_size: int,
         key: jax.Array,
     ) -> TrainState:
-        """The first state. New layers take their visible biases from ``sample``."""
+        """The first state. New layers take their visible biases from `sample`."""
         params = jax.tree.map(lambda p: jnp.array(p, wide_dtype(p)), params)
         layers = self.layers(params)
         params = tuple(map(_started, layers, self._inputs(layers, below, sample)))
@@ -112,9 +112,9 @@ class Trainer:
         count: int,
         key: jax.Array,
     ) -> tuple[TrainState, jax.Array]:
-        """Trains on the first ``count`` batches, and returns the sum of their losses too.
+        """Trains on the first `count` batches, and returns the sum of their losses too.
 
-        Each update is scaled by its entry in ``rates``. The trip count is traced, so one
+        Each update is scaled by its entry in `rates`. The trip count is traced, so one
         program serves chunks of every length.
         """
 
@@ -162,7 +162,7 @@ class Trainer:
     def measure(
         self, params: tuple[Params, ...], below: tuple[Layer, ...], v: jax.Array
     ) -> dict[str, jax.Array]:
-        """How well ``v`` is reconstructed, how much its codes vary, and whether all is finite."""
+        """How well `v` is reconstructed, how much its codes vary, and whether all is finite."""
         layers = self.layers(params)
         inputs = self._inputs(layers, below, v)
         error = (Stack(*below, *layers).reconstruct(v) - as_float(v)) ** 2

@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import gammaln, logit
+from jax.scipy.special import logit
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count, check_number
 from _lossax.trees import wide_dtype
-from rbm_jax._binomial import binomial, uniform
+from rbm_jax._binomial import binomial, log_choose
+from rbm_jax._bits import random_words, uniform
 
 _MIN_RATE = 1e-3  # Keeps the base rate of a constant pixel finite, and its bias trainable.
 
@@ -25,16 +26,15 @@ def as_float(x: ArrayLike) -> jax.Array:
 
 
 def along_last(vector: Any, like: jax.Array) -> Any:
-    """Gives a per-channel vector the rank of ``like``; numbers pass through."""
+    """Gives a per-channel vector the rank of `like`; numbers pass through."""
     return jax.lax.broadcast_to_rank(vector, like.ndim) if jnp.ndim(vector) else vector
 
 
 class Unit(abc.ABC):
-    r"""An exponential family with one pre-activation :math:`x`.
+    """An exponential family with one pre-activation x.
 
-    A unit takes the value :math:`u` with probability :math:`c(u) \exp(g (u x - A(x)))`, where
-    :math:`g` is its ``gain``, :math:`c` its base measure and :math:`A` its log-normalizer. Its
-    mean is :math:`A'(x)` and its variance :math:`A''(x) / g`.
+    A unit takes the value u with probability `c(u) exp(g (u x - A(x)))`, where g is its `gain`, c
+    its base measure and A its log-normalizer. Its mean is A'(x) and its variance A''(x) / g.
     """
 
     @property
@@ -68,8 +68,8 @@ class Unit(abc.ABC):
         """log c(u)."""
 
     @abc.abstractmethod
-    def pre_activation_for(self, mean: jax.Array) -> jax.Array:
-        """The inverse of :meth:`mean`, kept finite at the ends of the range."""
+    def pre_activation_for(self, mean: jax.Array, margin: float = _MIN_RATE) -> jax.Array:
+        """The inverse of `mean`, for a mean kept `margin` away from the ends of its range."""
 
     def straight_through(self, key: jax.Array, pre_activation: ArrayLike) -> jax.Array:
         """An exact draw that has the gradient of the mean."""
@@ -79,10 +79,10 @@ class Unit(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Multinary(Unit):
-    """The average of ``n`` binary units that share a pre-activation: values 0, 1/n, ..., 1.
+    """The average of `n` binary units that share a pre-activation: values 0, 1/n, ..., 1.
 
-    This is the unit of Hwang, Hwang and Jo (2020) with their k = 1, divided by ``n``. The default
-    has the 256 levels of an 8-bit pixel.
+    This is the unit of Hwang, Hwang and Jo (2020) with their k = 1, divided by `n`. The default
+    has the 256 levels of an 8-bit pixel. Draws cost the same up to that, and then grow with `n`.
 
     Examples:
         >>> unit = Multinary(4)
@@ -122,28 +122,27 @@ class Multinary(Unit):
     def log_base_measure(self, value: jax.Array) -> jax.Array:
         if self.n == 1:  # Zero between the levels too, as is usual for grey inputs.
             return jnp.zeros_like(value)
-        count = self.n * value
-        return math.lgamma(self.n + 1) - gammaln(count + 1) - gammaln(self.n - count + 1)
+        return log_choose(self.n, self.n * value)
 
-    def pre_activation_for(self, mean: jax.Array) -> jax.Array:
-        return logit(jnp.clip(mean, _MIN_RATE, 1 - _MIN_RATE))
+    def pre_activation_for(self, mean: jax.Array, margin: float = _MIN_RATE) -> jax.Array:
+        return logit(jnp.clip(mean, margin, 1 - margin))
 
 
 @dataclasses.dataclass(frozen=True)
 class Bernoulli(Multinary):
-    """A binary unit: 1 with probability ``sigmoid(x)``, else 0. It equals ``Multinary(1)``."""
+    """A binary unit: 1 with probability `sigmoid(x)`, else 0. It equals `Multinary(1)`."""
 
     n: int = dataclasses.field(default=1, init=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Gaussian(Unit):
-    """A normal unit with mean ``x`` and standard deviation ``scale``.
+    """A normal unit with mean `x` and standard deviation `scale`.
 
     Attributes:
         scale: The deviation. The default suits standardized data.
         learn_scale: Whether a layer learns one deviation for each visible unit or channel. It
-            stays above ``scale / 100``, since a constant input would drive it to zero.
+            stays above `scale / 100`, since a constant input would drive it to zero.
     """
 
     scale: Any = 1.0
@@ -180,12 +179,12 @@ class Gaussian(Unit):
         scale = along_last(self.scale, value)
         return -((value / scale) ** 2) / 2 - jnp.log(scale * math.sqrt(2 * math.pi))
 
-    def pre_activation_for(self, mean: jax.Array) -> jax.Array:
+    def pre_activation_for(self, mean: jax.Array, margin: float = _MIN_RATE) -> jax.Array:
         return mean
 
 
 def check_values(name: str, values: Any, unit: Unit) -> None:
-    """Refuses values that ``unit`` cannot model. Traced values cannot be seen, and pass."""
+    """Refuses values that `unit` cannot model. Traced values cannot be seen, and pass."""
     if isinstance(values, jax.core.Tracer) or not values.size:
         return
     with jax.ensure_compile_time_eval():  # A jitted function may have closed over the values.
@@ -203,7 +202,7 @@ def check_values(name: str, values: Any, unit: Unit) -> None:
 def _sample_levels(key: jax.Array, n: int, pre_activation: ArrayLike) -> jax.Array:
     x = jax.lax.stop_gradient(as_float(pre_activation))
     if n == 1:
-        u = uniform(jax.random.bits(key, x.shape, jnp.uint32))
+        u = uniform(random_words(key, x.shape)[0])
         return (u < jax.nn.sigmoid(x)).astype(x.dtype)
     count = binomial(key, n, x).astype(x.dtype)
     # XLA divides by multiplying with 1 / n, which takes some n to just under 1.

@@ -1,0 +1,98 @@
+"""The paper's error table: a support vector machine on a stack's codes, N = 255 against N = 1."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data import Images
+from ..report import spread
+from ..run import Run
+from . import _rbm, _rbm_kernel
+
+# Test errors in Table 1 of Hwang, Hwang and Jo (2020), by N.
+PUBLISHED = {
+    "mnist": {255: 1.23, 1: 2.44},
+    "fashion_mnist": {255: 9.26, 1: 13.12},
+    "cifar10": {255: 35.78, 1: 58.72},
+}
+_SHOWN = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    datasets: tuple[str, ...] = tuple(PUBLISHED)
+    train: int | None = None
+    channels: tuple[int, ...] = (64, 128)
+    trials: tuple[int, ...] = (255, 1)
+    epochs: int = 500
+    learning_rate: float | None = None
+    seeds: int = 3
+    gammas: tuple[float, ...] = (1.0, 2.0, 4.0)  # The classifier's kernel widths, to choose from.
+    ridge: float = 0.01
+    tuning: int = 12_000  # Training images on which the width is chosen.
+
+
+SCALES = {
+    "smoke": Settings(("digits",), 297, (2,), (255,), 1, None, 1, (1.0,)),
+    "small": Settings(train=5000, channels=(16, 32), epochs=5, seeds=1, tuning=3000),
+    "paper": Settings(),
+}
+
+
+def main(run: Run, settings: Settings) -> None:
+    rows = []
+    for dataset in settings.datasets:
+        images = run.images(dataset).head(settings.train)
+        flat = lambda split: _rbm.apply(lambda v: v.reshape(len(v), -1), split)
+        shown = {"test image": images.test_images[:_SHOWN]}
+        for n in settings.trials:
+            arm = functools.partial(_arm, run, settings, images, n)
+            results = [
+                run.arm(f"{dataset}, N = {n}, seed {seed}", functools.partial(arm, seed))
+                for seed in run.seeds(settings.seeds)
+            ]
+            row = {"data": dataset, "features": f"N = {n}"}
+            row["test error, %"] = spread(result["error"] for result in results)
+            row["paper"] = PUBLISHED.get(dataset, {}).get(n)
+            row["reconstruction error"] = spread(result["squared"] for result in results)
+            rows.append(row)
+            if "pictures" in results[0]:
+                shown[f"N = {n}"] = results[0]["pictures"]
+        error = run.arm(f"{dataset}, pixels", lambda _, i=images, f=flat: _classify(settings, i, f))
+        rows.append({"data": dataset, "features": "pixels", "test error, %": error})
+        with run.report.figure(dataset, f"{dataset}: reconstructions.", size=(8, 2.1)) as ax:
+            _rbm.draw(ax, np.concatenate(list(shown.values())), _SHOWN, list(shown))
+    run.report.table("A least-squares SVM with a Gaussian kernel, on the top hidden means", rows)
+
+
+def trace(run: Run, settings: Settings) -> None:
+    for shape in (run.images(name).shape for name in settings.datasets):
+        for n in settings.trials:
+            _rbm.trace_loss(functools.partial(_rbm.stack, shape, settings.channels, n=n), shape)
+
+
+def _arm(
+    run: Run, settings: Settings, images: Images, n: int, seed: int, folder: Path
+) -> dict[str, Any]:
+    model = _rbm.stack(images.shape, settings.channels, n=n, seed=seed)
+    options = {"epochs": settings.epochs, "learning_rate": settings.learning_rate}
+    if not _rbm.train(run, model, images.train_images, seed, checkpoint_dir=folder, **options):
+        return {"error": math.nan, "squared": math.nan}
+    test = images.test_images[:1000]
+    pictures = np.asarray(_rbm.apply(model.reconstruct, test))
+    return {
+        "error": _classify(settings, images, functools.partial(_rbm.encode, model)),
+        "squared": np.mean((pictures - test / 255) ** 2),
+        "pictures": _rbm.eight_bit(pictures[:_SHOWN]),
+    }
+
+
+def _classify(settings: Settings, images: Images, encode: Any) -> float:
+    train, labels = encode(images.train_images), images.train_labels
+    grid = [_rbm_kernel.Machine(gamma, settings.ridge) for gamma in settings.gammas]
+    machine, _ = _rbm_kernel.tune(train[: settings.tuning], labels[: settings.tuning], grid)
+    return _rbm_kernel.error(train, labels, encode(images.test_images), images.test_labels, machine)
