@@ -55,7 +55,8 @@ def moments_from_loss(loss_fn: Callable[[PyTree, PyTree], Any]) -> Moments:
         waiting: list[Equation] = []
         for eqn in traced.program.eqns:
             ready = [eqn]
-            if (layer := centrings.get(id(eqn))) is not None:
+            if id(eqn) in centrings:
+                layer = centrings[id(eqn)]
                 measured = _measure(jaxprs.read(values, eqn.invars[0]), eqn, stored[2 * layer])
                 values.update(zip(inputs[2 * layer : 2 * layer + 2], measured, strict=True))
                 ready, waiting = [*waiting, eqn], []
@@ -82,7 +83,7 @@ def moments_from_update(update_fn: Callable[[PyTree, PyTree], PyTree]) -> Moment
         def after(start: float) -> list[jax.Array]:
             filled = [jnp.full_like(x, start, wide_dtype(x)) for x in take(params, indices)]
             updated = update_fn(put(params, indices, filled), batch)
-            if jax.tree.structure(updated) != jax.tree.structure(params):
+            if list(dict(named_leaves(updated))) != list(dict(named_leaves(params))):
                 raise ValueError(
                     "`update_fn` must return the tree that it was given, with new statistics. In "
                     "Linen: `variables | model.apply(variables, x, mutable='batch_stats')[1]`."
@@ -91,13 +92,10 @@ def moments_from_update(update_fn: Callable[[PyTree, PyTree], PyTree]) -> Moment
                 raise ValueError("`update_fn` left statistics as they were. Use training mode.")
             return take(updated, indices)
 
-        zeros, ones = after(0), after(1)
-        # Rounding hides m where the statistic is large, so read it where that is smallest.
-        results = []
-        for low, high in zip(
-            *([jnp.stack(x[i : i + 2]) for i in range(0, len(x), 2)] for x in (zeros, ones)),
-            strict=True,
-        ):
+        zeros, ones, results = after(0), after(1), []
+        for i in range(0, len(zeros), 2):
+            low, high = jnp.stack(zeros[i : i + 2]), jnp.stack(ones[i : i + 2])
+            # Rounding hides m where a statistic is large, so read it at the layer's smallest.
             momentum = (high - low).ravel()[jnp.argmin(jnp.abs(low))]
             results += list(low / (1 - momentum))
         return results

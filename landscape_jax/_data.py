@@ -8,15 +8,10 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from _lossax import jaxprs
 from _lossax.checks import check_count
 from _lossax.trees import PyTree, named_leaves
-from landscape_jax._tracing import intermediate_bytes
 
 LossFn: TypeAlias = Callable[..., Any]
-
-# All the intermediates of one pass together. Few of them are alive at once.
-_PASS_BYTES = 2**31
 
 
 class Dataset:
@@ -25,7 +20,7 @@ class Dataset:
     Args:
         data: Arrays with one leading axis, or `None`.
         batches: An iterable of such arrays instead. With neither, the only batch is `None`.
-        batch_size: How to split `data`; by default it is one batch until `fit_memory`.
+        batch_size: How to split `data`; `None` for one batch.
     """
 
     def __init__(self, data: PyTree, batches: Iterable[PyTree] | None, batch_size: int | None):
@@ -52,16 +47,18 @@ class Dataset:
             return math.ceil(self._count / (self.batch_size or self._count))
         return len(self._batches) if isinstance(self._batches, Sequence) else None
 
-    def fit_memory(self, fn: Callable[[PyTree], Any]) -> None:
-        """Splits the data if no size was given and `fn` on all of it would need much memory."""
-        if self._data is None or self.batch_size is not None:
-            return
-        program, _ = jaxprs.trace(fn, self._data)
-        parts = math.ceil(intermediate_bytes(program, multiple_of=self._count) / _PASS_BYTES)
-        if parts > 1:
-            # Equal batches need one compilation rather than two.
-            parts = next((n for n in range(parts, 2 * parts) if self._count % n == 0), parts)
-            self.batch_size = math.ceil(self._count / parts)
+    @property
+    def unsplit_count(self) -> int | None:
+        """The number of examples, if the caller is free to set `batch_size`."""
+        return self._count if self._data is not None and self.batch_size is None else None
+
+    def head(self, count: int) -> PyTree:
+        """Returns the first examples of `data`."""
+        return jax.tree.map(lambda x: _rows(x, 0, count), self._data)
+
+    def first(self) -> PyTree:
+        """Returns the first batch."""
+        return next(iter(self))[0]
 
     def __iter__(self) -> Iterator[tuple[PyTree, int]]:
         if self._batches is not None:

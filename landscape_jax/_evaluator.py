@@ -77,8 +77,9 @@ class Evaluator:
         extras = [jax.ShapeDtypeStruct(np.shape(x), wide_dtype(x)) for x in stored]
         self._sweeps = [sweep(score, extras, self._datasets[0])]
         if self.policy == "recompute":
-            if (train_data := options.get("train_data")) is not None:
-                self._datasets.append(Dataset(train_data, None, options.get("batch_size")))
+            train_data, batches = options.get("train_data"), options.get("batches")
+            source = (data, batches) if train_data is None else (train_data, None)
+            self._datasets.append(Dataset(*source, options.get("batch_size")))
             self._sweeps.append(sweep(measure, [], self._datasets[-1]))
         self.names: list[str] = sorted(self._sweeps[0].traced.shapes, key=lambda n: n != "loss")
         self.capacity = min(sweep.capacity for sweep in self._sweeps)
@@ -88,7 +89,9 @@ class Evaluator:
         """The choices that affect the values."""
         settings = {"batch_norm": self.policy, "batch_size": self._datasets[0].batch_size}
         if self.policy == "recompute":
-            settings["statistics_from"] = "train_data" if len(self._datasets) > 1 else "data"
+            given = self._arguments[-1].get("train_data") is not None
+            settings["statistics_from"] = "train_data" if given else "data"
+            settings["statistics_batch_size"] = self._datasets[1].batch_size
         return settings
 
     def __call__(

@@ -15,6 +15,7 @@ from landscape_jax._data import Dataset, LossFn, signature
 from landscape_jax._evaluator import as_metrics
 from landscape_jax._leaves import put, take, weight_indices, zero_direction
 from landscape_jax._sharing import Plan, split_program
+from landscape_jax._sizing import batch_for_memory
 from landscape_jax._tracing import Traced, trace
 
 
@@ -42,21 +43,18 @@ class Hessian:
         self._vector = jax.ShapeDtypeStruct((self.size,), jnp.result_type(*self._weights))
         self._params, self._metrics = params, as_metrics(loss_fn)
         self._dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
-        self._dataset.fit_memory(lambda batch: jax.grad(self._loss)(self._weights, batch))
         self._traces: dict[Any, tuple[Traced, list[Any]]] = {}
         self._kept: tuple[Traced, Any, Any] | None = None
+        if (count := self._dataset.unsplit_count) is not None:
+            whole, _ = self._trace(self._dataset.first())
+            self._dataset.batch_size = batch_for_memory(whole.program, count)
 
     def __call__(self, vector: jax.Array) -> jax.Array:
         if self._kept is not None:
             return _multiply(*self._kept, vector)
         mean, examples = vector, 0
         for batch, size in self._dataset:
-            if (key := signature(batch)) not in self._traces:
-                # TensorFloat-32 would make the operator asymmetric at the third digit.
-                with jax.default_matmul_precision("highest"):
-                    traced, consts = trace(self._product, self._weights, batch, self._vector)
-                self._traces[key] = traced, jax.device_put(consts)
-            traced, consts = self._traces[key]
+            traced, consts = self._trace(batch)
             inputs = consts, self._weights, jax.device_put(batch)
             prepared = traced, inputs, _primal_products(traced, inputs)
             if self._dataset.num_batches == 1:
@@ -79,6 +77,14 @@ class Hessian:
     def as_direction(self, vector: jax.Array) -> PyTree:
         """Shapes a flat vector like the parameters."""
         return put(zero_direction(self._params), self._indices, _unravel(vector, self._weights))
+
+    def _trace(self, batch: PyTree) -> tuple[Traced, list[Any]]:
+        if (key := signature(batch)) not in self._traces:
+            # TensorFloat-32 would make the operator asymmetric at the third digit.
+            with jax.default_matmul_precision("highest"):
+                traced, consts = trace(self._product, self._weights, batch, self._vector)
+            self._traces[key] = traced, jax.device_put(consts)
+        return self._traces[key]
 
     def _loss(self, weights: list[jax.Array], batch: PyTree) -> jax.Array:
         metrics = self._metrics(put(self._params, self._indices, weights), batch)

@@ -55,7 +55,7 @@ def _relief(go: Any, scene: Scene) -> Any:
     figure.add_scatter3d(
         x=scene.anchors[:, 0],
         y=scene.anchors[:, 1],
-        z=z.flat[nearest],
+        z=z.ravel()[nearest],
         text=[_text(name) for name in scene.names],
         name="anchors",
         mode="markers+text",

@@ -58,7 +58,7 @@ def put(tree: PyTree, indices: Sequence[int], values: Sequence[Any]) -> PyTree:
     leaves, treedef = jax.tree.flatten(tree)
     for i, value in zip(indices, values, strict=True):
         leaves[i] = value
-    return treedef.unflatten(leaves)
+    return jax.tree.unflatten(treedef, leaves)
 
 
 def zero_direction(tree: PyTree) -> PyTree:
@@ -103,11 +103,13 @@ def direction_from(trees: Sequence[PyTree], weights: np.ndarray) -> PyTree:
             np.concatenate(pieces, dtype=wide_dtype(last)).reshape(jnp.shape(last)), last
         )
 
-    columns = zip(*(jax.tree.leaves(tree) for tree in trees), strict=True)
-    return jax.tree.structure(trees[-1]).unflatten([combine(*leaves) for leaves in columns])
+    combined = [combine(*leaves) for leaves in zip(*map(jax.tree.leaves, trees), strict=True)]
+    return jax.tree.unflatten(jax.tree.structure(trees[-1]), combined)
 
 
 def _pieces(leaves: Sequence[Any]) -> Iterator[np.ndarray]:
     flat = [np.asarray(leaf).ravel() for leaf in leaves]
     for start in range(0, flat[0].size, _PIECE):
-        yield np.stack([leaf[start : start + _PIECE].astype(np.float64) for leaf in flat])
+        piece = np.stack([leaf[start : start + _PIECE].astype(np.float64) for leaf in flat])
+        # Only constant buffers may be infinite, and those add nothing to a difference.
+        yield np.where(np.isfinite(piece), piece, 0)

@@ -80,7 +80,7 @@ def _curve(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
 def _contours(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
     low, high = np.nanmin(scene.values), np.nanmax(scene.values)
     high = max(high, low + 1e-6 * (abs(low) or 1))
-    defaults = {
+    defaults: dict[str, Any] = {
         "levels": (np.geomspace if scene.log else np.linspace)(low, high, _LEVELS + 1),
         "norm": colors.LogNorm() if scene.log else None,
     }

@@ -125,27 +125,38 @@ def grid_axes(num: Num, span: Span, dimensions: int) -> tuple[np.ndarray, ...]:
             "`span` must be a positive number, a pair (low, high) with low < high, or one such "
             f"pair for each axis; got {span!r}."
         )
-    return tuple(np.linspace(*pair, count) for pair, count in zip(ends, counts, strict=True))
+    return tuple(np.linspace(a, b, count) for (a, b), count in zip(ends, counts, strict=True))
 
 
 def check_trees(trees: dict[str, PyTree]) -> None:
-    """Checks that named trees are of one model, and finite wherever they differ."""
-    (first_name, first), *others = trees.items()
+    """Checks that named networks are of one model, and finite wherever they differ."""
+    check_structure(trees)
+    check_finite(trees, differing_leaves(list(trees.values())))
+
+
+def check_structure(trees: dict[str, PyTree]) -> None:
+    """Checks that named trees have leaves of the same names and shapes, in the same order."""
+    outline = lambda leaf: np.broadcast_to(0, np.shape(leaf))  # Even a function has a shape here.
+    (first_name, first), *others = ((k, jax.tree.map(outline, tree)) for k, tree in trees.items())
     for name, tree in others:
         check_alike(first, tree, first_name, name)
-        for (path, ours), (other, theirs) in zip(*map(named_leaves, (first, tree)), strict=True):
-            if path != other:
+        for (ours, _), (theirs, _) in zip(named_leaves(first), named_leaves(tree), strict=True):
+            if ours != theirs:
                 raise ValueError(
-                    f"{name} has {other} where {first_name} has {path}. Pass trees of one type."
+                    f"{name} has {theirs} where {first_name} has {ours}. Pass trees of one type."
                 )
-            # A constant buffer, such as an attention mask, may hold infinities.
-            if is_real(ours) and not _agree(ours, theirs):
-                for owner, leaf in ((first_name, ours), (name, theirs)):
-                    if not np.isfinite(np.asarray(leaf)).all():
-                        raise ValueError(
-                            f"The leaf {path} of {owner} is not finite. Did its training diverge? "
-                            "Pass an earlier checkpoint."
-                        )
+
+
+def check_finite(trees: dict[str, PyTree], moving: Sequence[int]) -> None:
+    """Checks the leaves that move; a constant one, such as an attention mask, may be infinite."""
+    for name, tree in trees.items():
+        leaves = named_leaves(tree)
+        for path, leaf in (leaves[i] for i in moving):
+            if not np.isfinite(np.asarray(leaf)).all():
+                raise ValueError(
+                    f"The leaf {path} of {name} is not finite. If its training diverged, pass an "
+                    "earlier checkpoint."
+                )
 
 
 def differing_leaves(anchors: Sequence[PyTree]) -> tuple[int, ...]:

@@ -16,10 +16,15 @@ _FRACTIONS = {"midpoint": 1 / 2, "ralston": 2 / 3, "heun": 1.0}
 
 
 class RK2State(NamedTuple):
-    """The state of `rk2`."""
+    """The state of `rk2`.
 
-    count: jax.Array  # int32 scalar: steps so far, for a schedule.
-    skipped: jax.Array  # int32 scalar: steps whose probe was not finite, so that g1 was passed on.
+    Attributes:
+        count: An int32 scalar: the steps so far, for a schedule.
+        skipped: An int32 scalar: the steps whose probe was not finite, so that g1 was passed on.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    skipped: jax.Array
 
 
 def rk2(

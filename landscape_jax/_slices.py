@@ -19,6 +19,8 @@ from landscape_jax._projection import (
     Num,
     Projection,
     Span,
+    check_finite,
+    check_structure,
     check_trees,
     differing_leaves,
     grid_axes,
@@ -104,8 +106,10 @@ def along(params: PyTree, *directions: PyTree, num: Num = 25, span: Span = 1.0) 
         raise ValueError(f"Pass one or two directions; got {len(directions)}.")
     labels = tuple(f"direction {k + 1}" for k in range(len(directions)))
     axes = grid_axes(num, span, len(directions))
-    check_trees({"params": params} | dict(zip(labels, directions, strict=True)))
-    if not (moving := nonzero_leaves(directions)):
+    trees = {"params": params} | dict(zip(labels, directions, strict=True))
+    check_structure(trees)
+    check_finite(trees, moving := nonzero_leaves(directions))
+    if not moving:
         raise ValueError(
             "The directions are zero, so the surface would be flat. For random directions around "
             "weights that are all zero, pass `normalization=None`."

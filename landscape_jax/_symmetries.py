@@ -15,20 +15,11 @@ from _lossax import jaxprs
 from _lossax.jaxprs import Equation
 from _lossax.trees import PyTree, named_leaves
 from landscape_jax._leaves import is_real, put, take
-from landscape_jax._tracing import trace, variables
+from landscape_jax._tracing import ELEMENTWISE, POOLS, REDUCTIONS, trace, variables
 
 # For one axis: its group, None if it stays, or (group, size) for each factor of a flattened axis.
 AxisSpec: TypeAlias = str | tuple[tuple[str | None, int], ...] | None
 Spec: TypeAlias = dict[str, tuple[AxisSpec, ...]]
-
-_ELEMENTWISE = {
-    "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",
-    "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le",
-    "log", "log1p", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "not", "or", "pow",
-    "round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
-}  # fmt: skip
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
-_POOLS = {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
 
 
 class _Axis:
@@ -139,9 +130,9 @@ def _follow(eqn: Equation, operands: list[Axes]) -> Axes | None:
     if not operands or len(eqn.outvars) != 1:
         return None
     first, result = operands[0], _fresh(eqn.outvars[0])
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return _aligned(result, operands, [])
-    if name in _REDUCTIONS or name == "squeeze":
+    if name in REDUCTIONS or name == "squeeze":
         return _except(first, params["dimensions" if name == "squeeze" else "axes"])
     if name == "transpose":
         return [first[i] for i in params["permutation"]]
@@ -163,7 +154,7 @@ def _follow(eqn: Equation, operands: list[Axes]) -> Axes | None:
 def _ordered_axes(eqn: Equation, operand: Axes, result: Axes) -> list[int] | None:
     """Returns the axes along which a pool, pad, slice or the like depends on the order."""
     name, params = eqn.primitive.name, eqn.params
-    if name in _POOLS:
+    if name in POOLS:
         keys = "window_dimensions", "window_strides", "base_dilation", "padding"
         windows = zip(*(params[key] for key in keys), strict=True)
         return [i for i, window in enumerate(windows) if window != (1, 1, 1, (0, 0))]

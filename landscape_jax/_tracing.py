@@ -18,6 +18,15 @@ from _lossax import jaxprs
 from _lossax.jaxprs import Atom, Equation, Program, Var
 from _lossax.trees import PyTree
 
+ELEMENTWISE = {
+    "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",
+    "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le",
+    "log", "log1p", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "not", "or", "pow",
+    "round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
+}  # fmt: skip
+REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
+POOLS = {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
+
 
 class Traced:
     """A flat program without constants that compares by value, and so suits `static_argnums`.
@@ -46,7 +55,7 @@ class Traced:
 
     def unflatten(self, results: Sequence[Any]) -> PyTree:
         """Arranges the program's flat results as the function returned them."""
-        return jax.tree.structure(self.shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), results)
 
     def describe(self) -> str:
         """Returns a text that identifies the computation, in any process."""
@@ -86,13 +95,6 @@ def all_equations(eqns: Iterable[Equation]) -> Iterator[Equation]:
         yield eqn
         for value in jax.tree.leaves(list(eqn.params.values())):
             yield from all_equations(getattr(value, "eqns", ()))
-
-
-def intermediate_bytes(program: Program, multiple_of: int = 1) -> int:
-    """Returns the total size of a program's intermediates whose length is such a multiple."""
-    avals: list[Any] = [var.aval for eqn in all_equations(program.eqns) for var in eqn.outvars]
-    sizes = [(aval.size, aval.dtype.itemsize) for aval in avals if hasattr(aval, "dtype")]
-    return sum(size * itemsize for size, itemsize in sizes if size % multiple_of == 0)
 
 
 def digest(tree: PyTree) -> str:

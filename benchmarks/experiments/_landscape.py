@@ -63,7 +63,7 @@ SMALL: dict[str, Any] = {
 def optimizer(
     learning_rate: Any, kind: Any, weight_decay: Any = 0.0
 ) -> optax.GradientTransformation:
-    """The optimizer with the number ``kind``, which is traced so that all five compile as one."""
+    """The optimizer with the number `kind`, which is traced so that all five compile as one."""
     choices = [build(learning_rate) for build, _ in _OPTIMIZERS.values()]
 
     def update(updates: PyTree, states: Any, params: PyTree = None) -> tuple[PyTree, Any]:
@@ -117,8 +117,8 @@ class Problem:
         params, stats = jax.jit(self.task.init)(jax.random.key(seed))
         return {"params": params, "batch_stats": stats}
 
-    def plan(self, epochs: int | None = None, **hyper: float) -> Plan:
-        """A plan that measures only at its start and end."""
+    def plan(self, hyper: dict[str, float], epochs: int | None = None) -> Plan:
+        """A plan in few stages, since only its end is compared."""
         steps = (epochs or self.setup.epochs) * self.task.steps_per_epoch(self.batch_size)
         # Ten stages at the paper's scale, so that a long run has checkpoints.
         stages = math.ceil(self.setup.epochs / 10)
@@ -135,17 +135,17 @@ class Problem:
     def tuned(self, label: str, name: Optimizer) -> dict[str, float]:
         """The hyper-parameters with the lowest validation loss."""
         grid = [{"learning_rate": rate} for rate in rates(name, self.setup.rates)]
-        plan = self.plan(kind=kind_of(name))
+        plan = self.plan({"kind": kind_of(name)})
         return dict(self.run.tune(label, self.task, plan, grid, by="valid_loss")[0].hyper)
 
     def train(self, label: str, plan: Plan, seed: int, start: PyTree = None) -> Result:
-        """Trains, keeping the network. With ``start``, the seed sets only the data order."""
+        """Trains, keeping the network. With `start`, the seed sets only the data order."""
         start = start and (start["params"], start["batch_stats"])
         plan = dataclasses.replace(plan, seed=seed, start=start)
         return self.run.train(label, self.task, plan, keep=network_of)
 
     def measure(self, label: str, compute: Callable[..., Any], *networks: PyTree) -> Any:
-        """Returns ``compute(*networks)`` as an arm, or ``None`` if one of them diverged."""
+        """Returns `compute(*networks)` as an arm, or `None` if one of them diverged."""
         if any(network is None for network in networks):
             return None
         return self.run.arm(label, lambda _: compute(*networks))
@@ -170,7 +170,10 @@ class Problem:
         """The mean width along filter-normalized directions at which the loss is 0.1 higher."""
         keys = jax.random.split(jax.random.key(0), _DIRECTIONS)
         directions = (landscape_jax.random_direction(key, network) for key in keys)
-        basins = [landscape_jax.basin_width(self.loss, network, d, self.sample) for d in directions]
+        basins = [
+            landscape_jax.basin_width(self.loss, network, d, self.sample, max_distance=8)
+            for d in directions
+        ]
         return float(np.mean([basin.width for basin in basins]))
 
 
@@ -197,10 +200,8 @@ def draw_lines(ax: Any, lines: dict[str, Any], title: str, metric: str | None = 
 def _image_task(run: Run, setup: Setup, model: Model, options: dict[str, Any]) -> tasks.Task:
     images = run.images(setup.dataset).head(setup.train, setup.train)
     if setup.shrink > 1:
-        pictures = {name: getattr(images, name) for name in ("train_images", "test_images")}
-        images = dataclasses.replace(
-            images, **{k: _shrunk(x, setup.shrink) for k, x in pictures.items()}
-        )
+        train, test = (_shrunk(x, setup.shrink) for x in (images.train_images, images.test_images))
+        images = dataclasses.replace(images, train_images=train, test_images=test)
     networks = {
         "vgg": models.VGG(setup.width, images.classes, hidden=(8 * setup.width,), **options),
         "nin": models.NIN(3 * setup.width, images.classes, **options),

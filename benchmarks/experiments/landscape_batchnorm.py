@@ -30,7 +30,8 @@ def main(run: Run, settings: Settings) -> None:
     run.report.text(
         "Each learning rate is tuned at gain 1, by validation loss, and kept for the other gains."
     )
-    rows, pictures = [], {}
+    rows = []
+    pictures: dict[str, dict[str, Any]] = {}
     for title, batch_norm in {"with batch norm": True, "without batch norm": False}.items():
         problem = Problem(run, settings, settings.model, batch_norm=batch_norm)
         lines: dict[float, dict[str, Any]] = {gain: {} for gain in settings.gains}
@@ -45,7 +46,7 @@ def main(run: Run, settings: Settings) -> None:
                 label = f"{name} {title}, gain {gain:g}"
                 starts = {s: _scaled(problem.initial(s), gain) for s in run.seeds(settings.seeds)}
                 results = [
-                    problem.train(f"{label}, seed {seed}", problem.plan(**hyper), seed, start)
+                    problem.train(f"{label}, seed {seed}", problem.plan(hyper), seed, start)
                     for seed, start in starts.items()
                 ]
                 row[f"gain {gain:g}"] = spread(result.final(problem.score) for result in results)

@@ -38,7 +38,7 @@ def main(run: Run, settings: Settings) -> None:
     for model in settings.models:
         problem = Problem(run, settings, model)
         plans = {
-            name: problem.plan(**problem.tuned(f"{model}, {name}", name))
+            name: problem.plan(problem.tuned(f"{model}, {name}", name))
             for name in settings.optimizers
         }
         seeds = run.seeds(settings.seeds)

@@ -49,7 +49,7 @@ def main(run: Run, settings: Settings) -> None:
             problems.items(), settings.weight_decays
         ):
             label = f"{name}, dropout {dropout:g}, weight decay {decay:g}"
-            plan = problem.plan(None, **hyper | {"weight_decay": decay})
+            plan = problem.plan(hyper | {"weight_decay": decay})
             results = [
                 problem.train(f"{label}, seed {s}", plan, s) for s in run.seeds(settings.seeds)
             ]

@@ -33,6 +33,7 @@ _FRACTIONS = {"midpoint": 1 / 2, "Ralston": 2 / 3, "Heun": 1.0}
 _ADADELTA_STEP = 0.1  # Adadelta has no step size of its own; this is SGD's usual one.
 _DIAGNOSTICS = "gradient change", "step change", "cosine"
 _STAGES = 4
+_SMOKE: dict[str, Any] = SMOKE | {"optimizers": ("SGD",), "batch_size": 20}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Settings(Setup):
 
 SCALES = {
     "smoke": Settings(
-        **SMOKE | {"optimizers": ("SGD",), "batch_size": 20},
+        **_SMOKE,
         model="mlp",
         methods=("Heun",),
         regimes=("small batch",),
@@ -150,7 +151,7 @@ def _plan(problem: Problem, build: Any, size: int, steps: int, hyper: dict[str, 
     stage = max(steps // _STAGES, 1)
     changes: dict[str, Any] = {"epochs": _STAGES, "batch_size": size, "steps_per_epoch": stage}
     return dataclasses.replace(
-        problem.plan(), optimizer=build, hyper=hyper, measure=("train", "test"), **changes
+        problem.plan({}), optimizer=build, hyper=hyper, measure=("train", "test"), **changes
     )
 
 
@@ -190,7 +191,7 @@ class _ProbingState(NamedTuple):
 def _probing_adam(
     learning_rate: Any, b1: Any, multiple: Any, aligned: Any
 ) -> optax.GradientTransformation:
-    """Adam on Heun's gradient, probing along the raw gradient or, if ``aligned``, Adam's step."""
+    """Adam on Heun's gradient, probing along the raw gradient or, if `aligned`, Adam's step."""
     adam, tree = optax.adam(learning_rate, b1), optax.tree
     change = lambda new, old: tree.norm(tree.sub(new, old)) / (tree.norm(old) + 1e-30)
 

@@ -73,13 +73,13 @@ def _branches(
     problem: Problem, hypers: dict[str, Any], first: str, epoch: int, title: str, seed: int
 ) -> dict[str, tuple[Result | None, landscape_jax.Surface | None]]:
     """Returns each branch's result, and the line to it from the branch that changed nothing."""
-    trunk = problem.train(f"{title}, seed {seed}", problem.plan(epoch, **hypers[first]), seed).kept
+    trunk = problem.train(f"{title}, seed {seed}", problem.plan(hypers[first], epoch), seed).kept
     names = [_CONTROL, *(name for name in hypers if name != first)]
     if trunk is None:
         return dict.fromkeys(names, (None, None))
 
     def branch(name: str) -> Result:
-        plan = problem.plan(max(problem.setup.epochs - epoch, 1), **hypers.get(name, hypers[first]))
+        plan = problem.plan(hypers.get(name, hypers[first]), max(problem.setup.epochs - epoch, 1))
         order = seed + (2000 if name == _CONTROL else 1000)
         return problem.train(f"{title}, then {name}, seed {seed}", plan, order, trunk)
 

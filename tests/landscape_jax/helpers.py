@@ -75,11 +75,11 @@ def close(actual, expected, tolerance=2e-5):
 
 @contextlib.contextmanager
 def compilations():
-    """Collects an entry for each program that JAX prepares for the compiler."""
+    """Collects an entry for each program that JAX lowers or compiles."""
     seen = []
 
     def listen(event, duration, **_):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
+        if event.endswith(("jaxpr_to_mlir_module_duration", "backend_compile_duration")):
             seen.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)

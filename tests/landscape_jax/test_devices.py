@@ -1,7 +1,9 @@
+import functools
 import os
 import socket
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -53,18 +55,18 @@ def test_sharded_data_and_parameters_give_one_devices_results(axis_type):
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_the_compiled_steps_export_without_callbacks_or_float64(platform, monkeypatch):
-    modules = []
-    for module, name, static in (_sweep, "_run", 3), (_hessian, "_multiply", 1):
-        original = getattr(module, name)
+    modules, run, multiply = [], _sweep._run, _hessian._multiply
 
-        def spy(*args, original=original, static=static):
-            step = jax.jit(lambda *rest: original(*args[:static], *rest))
-            modules.append(
-                jax.export.export(step, platforms=[platform])(*args[static:]).mlir_module()
-            )
-            return original(*args)
+    def export(step, static, args):
+        exporter = jax.export.export(
+            jax.jit(functools.partial(step, *args[:static])), platforms=[platform]
+        )
+        modules.append(exporter(*args[static:]).mlir_module())
+        return step
 
-        monkeypatch.setattr(module, name, spy)
+    spy = types.SimpleNamespace(lower=lambda *args: export(run, 2, args).lower(*args))
+    monkeypatch.setattr(_sweep, "_run", spy)
+    monkeypatch.setattr(_hessian, "_multiply", lambda *args: export(multiply, 1, args)(*args))
     lj.evaluate(loss, lj.line(A, B, num=3), DATA)
     lj.hessian_trace(loss, A, DATA, key=KEY, samples=2)
     assert len(modules) == 3

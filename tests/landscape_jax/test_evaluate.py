@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import landscape_jax as lj
-from landscape_jax import _data
+from landscape_jax import _sizing
 from tests.landscape_jax.helpers import (
     KEY,
     close,
@@ -72,7 +72,7 @@ def test_several_metrics_weigh_a_short_last_batch_by_its_size():
 def test_large_data_is_split_by_default(monkeypatch):
     line = lj.line(A, B, num=3)
     assert lj.evaluate(loss, line, DATA).settings["batch_size"] is None
-    monkeypatch.setattr(_data, "_PASS_BYTES", 1000)
+    monkeypatch.setattr(_sizing, "_PASS_BYTES", 1000)
     surface = lj.evaluate(loss, line, DATA)
     assert surface.settings["batch_size"] < 10
     close(surface["loss"], loop(loss, line, DATA))

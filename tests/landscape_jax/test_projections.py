@@ -149,3 +149,11 @@ def test_directions_are_centred_and_independent():
 def test_bad_input_is_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_a_constant_buffer_may_be_infinite():
+    a, b, c = ({"w": normal(seed, 2, 2), "mask": np.array([0, -np.inf], "f")} for seed in range(3))
+    loss_fn = lambda p: jax.nn.logsumexp(p["w"][0] + p["mask"])
+    for projection in lj.random_plane(KEY, a, num=3), lj.pca_plane([a, b, c], num=3):
+        surface = lj.evaluate(loss_fn, projection, trajectory=[b])
+        assert np.isfinite([*surface["loss"].flat, *surface.trajectory.residuals]).all()

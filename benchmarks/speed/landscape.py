@@ -1,0 +1,239 @@
+"""Timings of `landscape_jax`, beside loss-landscapes and PyHessian."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+
+import landscape_jax
+
+from .. import models, peers
+from ..tasks import PyTree, cross_entropy
+from ..timing import Timing
+from ._bench import Bench
+
+
+class _PaddedCNN(nn.Module):
+    """Padded on both sides, as PyTorch does, so that the two can share weights."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for features in (16, 32, 64):
+            x = nn.relu(nn.Conv(features, (3, 3), 2, padding=1)(x))
+        return nn.Dense(10)(x.reshape(len(x), -1))
+
+
+_MODELS: dict[str, tuple[str, Any, tuple[int, ...]]] = {
+    "mlp": ("784-512-256-10", models.MLP((512, 256), 10, batch_norm=False), (784,)),
+    "cnn": ("a 16-32-64 CNN", _PaddedCNN(), (32, 32, 3)),
+    "resnet": ("ResNet-20", models.ResNet(16, 10, (3, 3, 3)), (32, 32, 3)),
+    "norm": ("a 96-200-72-10 MLP with batch norm", models.MLP((200, 72), 10), (96,)),
+    "tiny": ("6-4-10", models.MLP((4,), 10, batch_norm=False), (6,)),
+    "wide": ("784-4608-4608-10", models.MLP((4608, 4608), 10, batch_norm=False), (784,)),
+}
+
+
+class _Problem(NamedTuple):
+    name: str
+    apply: Callable[..., Any]
+    loss: Callable[..., jax.Array]
+    network: PyTree
+    data: tuple[jax.Array, jax.Array]
+
+
+def _problem(bench: Bench, model: str, count: int, seed: int = 0, steps: int = 0) -> _Problem:
+    """A network on ten noisy clusters, after some steps of Adam."""
+    name, module, shape = _MODELS[bench.pick("tiny", model, model)]
+    rng, labels = np.random.default_rng(0), np.arange(bench.pick(10, count, count)) % 10
+    inputs = 0.2 * rng.normal(size=(10, *shape))[labels] + rng.normal(size=(len(labels), *shape))
+    data = jax.device_put((inputs.astype(np.float32), labels.astype(np.int32)))
+    loss = lambda network, batch: cross_entropy(module.apply(network, batch[0]), batch[1])
+
+    def draw(path: Any, like: Any) -> np.ndarray:
+        if like.ndim == 1:
+            return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
+        scale = np.float32(like.shape[-1] / like.size) ** 0.5
+        return scale * weights.standard_normal(like.shape, np.float32)
+
+    weights = np.random.default_rng(seed + 1)
+    shapes = jax.eval_shape(module.init, jax.random.key(0), data[0])
+    network, tx = jax.device_put(jax.tree.map_with_path(draw, shapes)), optax.adam(1e-3)
+
+    @jax.jit
+    def step(network: PyTree, state: Any, batch: Any) -> tuple[PyTree, Any]:
+        updates, state = tx.update(jax.grad(loss)(network, batch), state)
+        return optax.apply_updates(network, updates), state
+
+    state = jax.jit(tx.init)(network) if steps else None
+    for _ in range(steps):
+        network, state = step(network, state, data)
+    return _Problem(name, module.apply, loss, network, data)
+
+
+def _surface(problem: _Problem, num: int, **options: Any) -> landscape_jax.Surface:
+    plane = landscape_jax.random_plane(jax.random.key(0), problem.network, num=num)
+    return landscape_jax.evaluate(problem.loss, plane, problem.data, progress=False, **options)
+
+
+def _peers(bench: Bench, model: str, count: int, num: int) -> dict[str, Timing | None]:
+    layouts = {"loss-landscapes": False}
+    if model != "mlp":
+        layouts["loss-landscapes, channels last"] = True
+    arguments: dict[str, Any] = {"model": model, "count": count, "num": num}
+    return {
+        name: bench.peer("torch", "landscapes.random_plane", channels_last=last, **arguments)
+        for name, last in layouts.items()
+    }
+
+
+def plane(model: str, count: int, num: int, bench: Bench) -> None:
+    """Drawing the directions, tracing and evaluating, as one call from a user."""
+    count, num = bench.pick(count, count, 10 * count), bench.pick(3, num, num)
+    problem = _problem(bench, model, count)
+    ours = bench.time(lambda: _surface(problem, num))
+    work = f"{num}×{num} plane of {problem.name}, {count:,} examples"
+    bench.row(work, ours, _peers(bench, model, count, num))
+
+
+def adaptive(bench: Bench) -> None:
+    """A picture to 1% of its range, and its true error against the full grid."""
+    problem = _problem(bench, "mlp", 1000, steps=10)
+    for num in bench.pick([9], [21, 51], [161]):
+        picture = functools.partial(_surface, problem, num, tolerance=0.01)
+        ours, surface, exact = bench.time(picture), picture(), _surface(problem, num)["loss"]
+        assert surface.error is not None
+        columns = {
+            "points computed": int(surface.computed.sum()),
+            "reported error": surface.error["loss"] / np.ptp(exact),
+            "true error": np.abs(surface["loss"] - exact).max() / np.ptp(exact),
+        }
+        work = f"{num}×{num} adaptive plane of {problem.name}"
+        bench.row(work, ours, _peers(bench, "mlp", 1000, num), **columns)
+
+
+def eigenvalues(model: str, count: int, bench: Bench) -> None:
+    """Both libraries at their default tolerance; errors are against a far tighter run."""
+    count = bench.pick(count, count, 10 * count)
+    problem = _problem(bench, model, count, steps=10)
+    arguments = problem.loss, problem.network, problem.data
+    top = functools.partial(landscape_jax.hessian_eigenvalues, *arguments, key=jax.random.key(0))
+    for k in (1, 5):
+        ours, exact = bench.time(functools.partial(top, k=k)), top(k=k, tolerance=1e-5).values
+        theirs, found = _pyhessian(problem, model, k) if bench.size != "smoke" else (None, [])
+        error = lambda values, exact=exact: np.abs(values / exact - 1).max()
+        errors = {"error": error(top(k=k).values)}
+        errors["its error"] = np.median([error(x) for x in found]) if found else None
+        work = f"top {k} eigenvalues of {problem.name}, {count:,} examples"
+        bench.row(work, ours, {"PyHessian": theirs}, **errors)
+
+
+def _pyhessian(problem: _Problem, model: str, k: int) -> tuple[Timing | None, list[Any]]:
+    inputs, labels = map(np.asarray, problem.data)
+    weights = []
+    for name, layer in sorted(jax.device_get(problem.network["params"]).items()):
+        kernel = layer["kernel"]
+        if model == "cnn" and name == "Dense_0":  # PyTorch flattens channels first.
+            kernel = kernel.reshape(16, 64, 10).swapaxes(0, 1).reshape(1024, 10)
+        weights += [kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T, layer["bias"]]
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "network.npz"), np.moveaxis(inputs, -1, 1), labels, *weights)
+        answer = peers.call(
+            "torch", "landscapes.eigenvalues", device=device, model=model, path=str(path), k=k
+        )
+    return (Timing(*answer[0]), answer[1]) if answer else (None, [])
+
+
+def memory(bench: Bench) -> None:
+    """Peak memory beside the grid's size and the number of batches, once compiled."""
+    problem = _problem(bench, "norm", 200)
+    plane = functools.partial(landscape_jax.random_plane, jax.random.key(0), problem.network)
+    for num, batches in bench.pick([(3, 2)], [(21, 1), (201, 1), (21, 100)], [(21, 1000)]):
+        options: dict[str, Any] = {"batches": [problem.data] * batches, "progress": False}
+        run = functools.partial(landscape_jax.evaluate, problem.loss, plane(num=num), **options)
+        landscape_jax.evaluate(problem.loss, plane(num=2), problem.data)
+        bench.row(f"{num}×{num} plane of {problem.name}, {batches} batches", bench.time(run))
+
+
+def large_model(bench: Bench) -> None:
+    """25 million parameters."""
+    problem, num = _problem(bench, "wide", 100), bench.pick(3, 3, 10)
+    work = f"{num}×{num} plane of {problem.name}, 100 examples"
+    bench.row(work, bench.time(lambda: _surface(problem, num)))
+
+
+def measures(bench: Bench) -> None:
+    """Every other function, on a network with batch normalization."""
+    lj, key, count = landscape_jax, jax.random.key(0), bench.pick(300, 300, 3000)
+    _, apply, loss, a, data = _problem(bench, "norm", count)
+    b, c, d = (_problem(bench, "norm", count, seed).network for seed in (1, 2, 3))
+    direction, on = lj.random_direction(key, a), functools.partial(lj.evaluate, loss, data=data)
+    calls: dict[str, Callable[[], Any]] = {
+        "barrier": lambda: lj.barrier(loss, a, b, data),
+        "bilinear, 11×11": lambda: on(lj.bilinear(a, b, c, d, num=11)),
+        "barycentric, 11×11": lambda: on(lj.barycentric(a, b, c, num=11)),
+        "plane, 11×11": lambda: on(lj.plane(a, b, c, num=11)),
+        "pca_plane, 11×11, 4 checkpoints": lambda: on(lj.pca_plane([a, b, c, d], num=11)),
+        "basin_width": lambda: lj.basin_width(loss, a, direction, data),
+        "functional_distance": lambda: lj.functional_distance(apply, a, b, data[0]),
+        "functional_profile": lambda: lj.functional_profile(apply, a, b, data[0]),
+        "permutation_spec and align": lambda: lj.align(
+            a, b, lj.permutation_spec(apply, a, data[0])
+        ),
+        "hessian_plane": lambda: lj.hessian_plane(loss, a, data, key=key),
+        "hessian_trace": lambda: lj.hessian_trace(loss, a, data, key=key),
+        "hessian_density": lambda: lj.hessian_density(loss, a, data, key=key),
+        "curvature_ratio, 3×3": lambda: lj.curvature_ratio(
+            loss, lj.random_plane(key, a, num=3), data, key=key
+        ),
+    }
+    if bench.size != "smoke":
+        calls["recompute_statistics"] = lambda: lj.recompute_statistics(loss, a, data)
+    for name, call in calls.items():
+        bench.row(f"{name}, {count:,} examples", bench.time(call, seconds=0.1))
+
+
+def rk2(bench: Bench) -> None:
+    """A step with RK2 beside a plain one, which computes half the gradients."""
+    count = bench.pick(100, 100, 1000)
+    problem, sgd = _problem(bench, "mlp", count), optax.sgd(1e-3)
+
+    def timed(tx: Any, value_and_grad: Callable[..., Any]) -> Timing:
+        @functools.partial(jax.jit, donate_argnums=0)
+        def step(carry: Any, batch: Any) -> Any:
+            params, state = carry
+            _, grads = value_and_grad(params, batch)
+            updates, state = tx.update(
+                grads, state, params, value_fn=lambda p: problem.loss(p, batch)
+            )
+            return optax.apply_updates(params, updates), state
+
+        params = jax.tree.map(lambda x: x.copy(), problem.network)
+        return bench.time_steps(step, (params, tx.init(params)), problem.data, seconds=0.3)
+
+    plain = jax.value_and_grad(problem.loss)
+    beside = {"plain SGD": timed(sgd, plain)}
+    work = f"a step of {problem.name}, {count:,} examples"
+    bench.row(f"rk2: {work}", timed(optax.chain(landscape_jax.rk2(1e-3), sgd), plain), beside)
+    wrapped = landscape_jax.rk2_value_and_grad(problem.loss, 1e-3)
+    bench.row(f"rk2_value_and_grad: {work}", timed(sgd, wrapped), beside)
+
+
+CASES = {
+    "plane-mlp": functools.partial(plane, "mlp", 1000, 21),
+    "plane-cnn": functools.partial(plane, "cnn", 500, 11),
+    "plane-resnet": functools.partial(plane, "resnet", 100, 9),
+    "adaptive": adaptive,
+    "eigenvalues-mlp": functools.partial(eigenvalues, "mlp", 1000),
+    "eigenvalues-cnn": functools.partial(eigenvalues, "cnn", 200),
+    "memory": memory,
+    "large-model": large_model,
+    "measures": measures,
+    "rk2": rk2,
+}
