@@ -45,7 +45,7 @@ def restore_state(folder: Path, like: PyTree) -> PyTree:
         arrays = manager.restore(manager.latest_step(), args=wanted)["state"]
     targets, structure = jax.tree.flatten(like)
     return structure.unflatten(
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else array
+        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
         for array, leaf in zip(arrays, targets, strict=True)
     )
 
@@ -63,8 +63,9 @@ def _manager(folder: Path) -> Any:
 
 def _arrays(state: PyTree) -> list[np.ndarray]:
     leaves = jax.tree.leaves(state)
-    return [np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for leaf in leaves]
+    return [np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for leaf in leaves]
 
 
-def _is_key(leaf: Any) -> bool:
+def is_key(leaf: Any) -> bool:
+    """Whether an array holds typed random keys, which NumPy cannot."""
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -89,7 +89,7 @@ class ArrayBatches:
 class IterableBatches:
     """Batches as the user gives them, in their order and of their sizes."""
 
-    def __init__(self, layer: Layer, data: Iterable[Any], passes: int, prepare: Prepare):
+    def __init__(self, layer: Layer, data: Any, passes: int, prepare: Prepare):
         if not isinstance(data, Iterable):
             raise TypeError(f"`data` must be an array or an iterable of batches; got {data!r}.")
         batches = iter(data)

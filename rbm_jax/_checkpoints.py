@@ -44,7 +44,7 @@ class Checkpoints:
     def save(self, state: TrainState, rows: list[dict[str, Any]], *, force: bool) -> None:
         """Saves if `force` is set or the last save is old."""
         due = force or time.monotonic() - self.saved_at > _SECONDS
-        if not state.count.is_fully_addressable:  # Fetching is collective, so all must agree.
+        if not state.step.is_fully_addressable:  # Fetching is collective, so all must agree.
             with jax.set_mesh(None):
                 due = bool(multihost_utils.broadcast_one_to_all(due))
         if due:

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from _lossax.checkpoints import is_key
+
 T = TypeVar("T")
 
 _AXIS = "rbm_batch"
@@ -21,11 +23,11 @@ def data_parallel(mesh: Mesh | None, *arrays: Any) -> Iterator[None]:
     """
     shardings = [getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arrays)]
     found = [sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
-    mesh = mesh or next(iter(found), jax.sharding.get_mesh())
-    if mesh.empty:
+    chosen: Any = mesh or next(iter(found), jax.sharding.get_mesh())
+    if chosen.empty:
         yield
         return
-    with jax.set_mesh(Mesh(mesh.devices.ravel(), (_AXIS,), (AxisType.Auto,))):
+    with jax.set_mesh(Mesh(chosen.devices.ravel(), (_AXIS,), (AxisType.Auto,))):
         yield
 
 
@@ -44,6 +46,12 @@ def distribute(x: Any, axis: int | None) -> Any:
         return x
     spec = [] if axis is None or x.shape[axis] % mesh.size else [*(None,) * axis, _AXIS]
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    if isinstance(x, jax.Array) and x.is_fully_addressable and mesh.is_multi_process:
+        x = fetch(x)  # A local array reaches other processes' devices only from the host.
+    if is_key(x):
+        with jax.set_mesh(None):
+            words = jax.random.key_data(x)
+        return jax.random.wrap_key_data(distribute(words, None), impl=jax.random.key_impl(x))
     if isinstance(x, np.ndarray):
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
     return jax.device_put(x, sharding)
@@ -60,10 +68,10 @@ def fetch(tree: T) -> T:
     """Copies a tree to the host of every process. Random keys stay on their devices."""
 
     def to_host(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable:
+        if not getattr(leaf, "is_fully_addressable", True):
             everywhere = NamedSharding(leaf.sharding.mesh, PartitionSpec())
             leaf = jax.device_put(leaf, everywhere).addressable_data(0)
-        return leaf if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else np.array(leaf)
+        return leaf if is_key(leaf) else np.array(leaf)
 
     return jax.tree.map(to_host, tree)
 

@@ -81,9 +81,10 @@ def fit(
         progress: Whether to show a progress bar on a terminal.
 
     Returns:
-        Lists with an entry for each epoch: `step`, `seconds` (so far, compiling included),
-        the mean `loss`, and, on one fixed batch, the mean squared `reconstruction_error` and
-        each layer's `code_variance`. Parallel tempering adds each layer's `swap_rates`.
+        Lists with an entry for each epoch: `step`; `seconds` so far, compiling included; the mean
+        `loss`, from a dozen examples a step; and, on one fixed batch, the mean squared
+        `reconstruction_error` and each layer's `code_variance`. Parallel tempering adds each
+        layer's `swap_rates`.
 
     Raises:
         FloatingPointError: If training diverges. The model keeps its last finite epoch.
@@ -100,12 +101,9 @@ def fit(
     _check_options(key, optimizer, learning_rate, sampler)
     stages = [(i, i + 1) for i in range(len(layers))] if greedy else [(0, len(layers))]
     seed = fetch(jax.random.key_data(key)).tolist()
-    history: History = {}
     hidden = None if progress and not jax.process_index() else True
-    with (
-        data_parallel(mesh, model, data if isinstance(data, jax.Array) else None),
-        tqdm(total=epochs * len(stages), unit="epoch", disable=hidden) as bar,
-    ):
+    log = _Log(tqdm(total=epochs * len(stages), unit="epoch", disable=hidden), callback)
+    with log.bar, data_parallel(mesh, model, data if isinstance(data, jax.Array) else None):
         batches: Batches = (
             ArrayBatches(layers[0], data, batch_size, seed, prepare)
             if hasattr(data, "__array__")
@@ -123,19 +121,9 @@ def fit(
             rate = None if optimizer else learning_rate or _default_rate(layers)
             stage = _Stage(trainer, layers[:start], trained, batches, epochs, rate, replicate(key))
             folder = None if checkpoint_dir is None else Path(checkpoint_dir, f"from_layer_{start}")
-            before = {name: history[name][-1] for name in ("step", "seconds") if history}
-
-            def report(row: Row, fresh: bool, before: Row = before) -> bool:
-                for name, value in row.items():
-                    value = value + before[name] if name in before else value
-                    history.setdefault(name, []).append(value)
-                bar.set_postfix(reconstruction_error=row["reconstruction_error"], refresh=False)
-                bar.update()
-                return bool(fresh and callback and callback(history))
-
-            if not stage.train(folder, report):
+            if not stage.train(folder, log):
                 break
-    return history
+    return log.history
 
 
 def _default_sampler(layers: tuple[Layer, ...]) -> Sampler:
@@ -164,6 +152,29 @@ def _check_options(key: Any, optimizer: Any, learning_rate: Any, sampler: Any) -
     check_number("learning_rate", learning_rate, lambda r: 0 < r < math.inf, "a positive number")
 
 
+class _Log:
+    """The history of all stages, and those who watch it."""
+
+    def __init__(self, bar: tqdm, callback: Callable[[History], bool | None] | None):
+        self.bar, self.callback = bar, callback
+        self.history: History = {}
+        self.users_mesh = jax.sharding.get_mesh()
+
+    def add(self, rows: list[Row]) -> None:
+        for row in rows:
+            for name, value in row.items():
+                self.history.setdefault(name, []).append(value)
+            self.bar.set_postfix(reconstruction_error=row["reconstruction_error"], refresh=False)
+            self.bar.update()
+
+    def latest(self, name: str) -> Any:
+        return self.history[name][-1] if self.history else 0
+
+    def wants_to_stop(self) -> bool:
+        with jax.set_mesh(self.users_mesh):
+            return bool(self.callback and self.callback(self.history))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Stage:
     """Trains `layers` together, on the codes of the frozen layers `below` them."""
@@ -176,8 +187,8 @@ class _Stage:
     rate: float | None  # The first rate of the default optimizer, if that is in use.
     key: jax.Array
 
-    def train(self, folder: Path | None, report: Callable[[Row, bool], bool]) -> bool:
-        """Reports each epoch, restored or fresh, and returns whether the last was reached."""
+    def train(self, folder: Path | None, log: _Log) -> bool:
+        """Logs each epoch, restored or fresh, and returns whether the last was reached."""
         below, params = replicate((self.below, tuple(map(params_of, self.layers))))
         sample = replicate(self.batches.sample())
         watched = sample[: self.batches.batch_size]
@@ -188,15 +199,17 @@ class _Stage:
             raise ValueError(f"`epochs` is {self.epochs}, but {folder} is at epoch {len(rows)}.")
         if rows:
             self._publish(state)
-        for row in rows:
-            report(row, False)
+        earlier_steps = log.latest("step")
+        log.add(rows)
 
         for epoch in range(len(rows), self.epochs):
-            started = time.perf_counter() - (rows[-1]["seconds"] if rows else 0)
+            started = time.perf_counter() - log.latest("seconds")
             state, row = self._epoch(state, below, watched, epoch)
             self._publish(state)
-            rows.append(row | {"seconds": time.perf_counter() - started})
-            stop = report(rows[-1], True)
+            clock = {"step": earlier_steps + row["step"], "seconds": time.perf_counter() - started}
+            rows.append(row | clock)
+            log.add(rows[-1:])
+            stop = log.wants_to_stop()
             if checkpoints:
                 checkpoints.save(state, rows, force=stop or len(rows) == self.epochs)
             if stop:
@@ -218,7 +231,7 @@ class _Stage:
                 break
         if not steps:
             raise ValueError(f"`data` gave no batches in epoch {epoch + 1}; it must start afresh.")
-        row = self.trainer.measure(state.params, below, watched) | {"step": state.count}
+        row = self.trainer.measure(state.params, below, watched) | {"step": state.step}
         if isinstance(state.chains[0], TemperingState):
             row["swap_rates"] = [chains.swap_rate for chains in state.chains]
         row = jax.tree.map(np.ndarray.tolist, fetch(row))

@@ -73,12 +73,15 @@ def as_batch(layer: Layer, v: object, name: str) -> jax.Array:
 
 
 def summed_loss(
-    layers: Sequence[Layer], inputs: Sequence[jax.Array], negatives: Sequence[jax.Array]
+    layers: Sequence[Layer],
+    inputs: Sequence[jax.Array],
+    negatives: Sequence[jax.Array],
+    stride: int = 1,
 ) -> jax.Array:
-    """Adds up the layers' losses, given both sides of each."""
+    """Adds up the layers' losses, given both sides of each, over every `stride`-th example."""
     gaps = [
         # F reaches 1e7 in a large multinary layer, so subtract unit by unit before summing.
-        jnp.sum(data.mean(0) - chains.mean(0))
+        jnp.sum(data[::stride].mean(0) - chains[::stride].mean(0))
         for layer, v, negative in zip(layers, inputs, negatives, strict=True)
         for data, chains in zip(
             layer.energy_terms(v), layer.energy_terms(jax.lax.stop_gradient(negative)), strict=True

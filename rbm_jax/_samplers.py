@@ -111,7 +111,7 @@ class TemperingState(NamedTuple):
 
     hidden: jax.Array  # (chains, temperatures, *hidden_shape); the model itself comes last.
     base: jax.Array  # The visible biases of the hottest model.
-    count: jax.Array  # Sweeps so far, int32. Its parity picks the pairs that may swap.
+    sweeps: jax.Array  # Sweeps so far, int32. Its parity picks the pairs that may swap.
     swap_rate: jax.Array  # (temperatures - 1,): a running mean of each pair's acceptance.
 
 
@@ -135,7 +135,7 @@ class ParallelTempering(Sampler):
         return TemperingState(
             hidden=layer.hidden.sample(key, self._betas(x) * x),
             base=layer.visible.pre_activation_for(layer.per_channel_mean(v)),
-            count=jnp.zeros((), jnp.int32),
+            sweeps=jnp.zeros((), jnp.int32),
             swap_rate=jnp.zeros(self.temperatures - 1, x.dtype),
         )
 
@@ -162,13 +162,13 @@ class ParallelTempering(Sampler):
             return log_ratio(layer, v[:, rungs], x[:, rungs], state.base, lower, upper)
 
         chance = jnp.exp(jnp.minimum(gain(slice(None, -1)) - gain(slice(1, None)), 0))
-        due = jnp.arange(self.temperatures - 1)[None] % 2 == state.count % 2
+        due = jnp.arange(self.temperatures - 1)[None] % 2 == state.sweeps % 2
         swapped = due & (jax.random.uniform(swap, chance.shape) < chance)
         v, x = _exchange(v, swapped), _exchange(x, swapped)
-        weight = jnp.maximum(1 / (state.count + 1), 0.01).astype(chance.dtype)
+        weight = jnp.maximum(1 / (state.sweeps + 1), 0.01).astype(chance.dtype)
         return v[:, -1], state._replace(
             hidden=layer.hidden.sample(up, betas * x),
-            count=state.count + 1,
+            sweeps=state.sweeps + 1,
             swap_rate=state.swap_rate + weight * (chance.mean(0) - state.swap_rate),
         )
 

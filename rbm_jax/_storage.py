@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import jax
+import numpy as np
 import safetensors
 import safetensors.numpy
 from flax import nnx
@@ -45,7 +46,7 @@ def save(path: PathLike, model: Model) -> None:
         "coupling": model.coupling if isinstance(model, Stack) else None,
     }
     # A view from the device may be transposed in memory, and safetensors would not notice.
-    arrays = {name: array.copy() for name, array in fetch(_named_params(layers)).items()}
+    arrays = {name: np.array(x, order="C") for name, x in fetch(_named_params(layers)).items()}
     content = safetensors.numpy.save(arrays, {_HEADER: json.dumps(header)})
     with atomic_write(path) as file:
         file.write(content)
@@ -89,7 +90,7 @@ def describe(layer: Layer) -> dict[str, Any]:
 
 
 def _describe_unit(unit: Unit) -> dict[str, Any]:
-    fields = dataclasses.fields(unit) if dataclasses.is_dataclass(unit) else ()
+    fields: Any = dataclasses.fields(unit) if dataclasses.is_dataclass(unit) else ()
     return {"kind": type(unit).__name__} | {f.name: getattr(unit, f.name) for f in fields if f.init}
 
 

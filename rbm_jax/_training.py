@@ -20,6 +20,7 @@ from rbm_jax._units import as_float
 Params = dict[str, jax.Array]
 
 _OFFSET_RATE = 0.01  # How fast the centering offsets follow the data.
+_LOGGED_EXAMPLES = 12
 
 
 class Offsets(NamedTuple):
@@ -36,7 +37,7 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
     chains: tuple[Any, ...]
     offsets: tuple[Offsets, ...]
-    count: jax.Array  # Updates so far, int32. It stops at the first that is not finite.
+    step: jax.Array  # Updates so far, int32. It stops at the first that is not finite.
 
 
 def params_of(layer: Layer) -> Params:
@@ -99,7 +100,7 @@ class Trainer:
             opt_state=self.optimizer.init(params),
             chains=self.sampler.init(Stack(*layers), inputs[0], key),
             offsets=tuple(map(_batch_means, layers, inputs)),
-            count=jnp.zeros((), jnp.int32),
+            step=jnp.zeros((), jnp.int32),
         )
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -121,7 +122,7 @@ class Trainer:
         def body(i: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
             state, loss = self.step(carry[0], below, batches[i], rates[i], key)
             total = carry[1] + loss.astype(jnp.float32)
-            return state._replace(count=state.count + jnp.isfinite(total)), total
+            return state._replace(step=state.step + jnp.isfinite(total)), total
 
         return jax.lax.fori_loop(0, count, body, (state, jnp.zeros((), jnp.float32)))
 
@@ -133,17 +134,19 @@ class Trainer:
         rate: jax.Array,
         key: jax.Array,
     ) -> tuple[TrainState, jax.Array]:
-        """One update, and the loss before it."""
+        """One update, and an estimate of the loss before it."""
         layers = self.layers(state.params)
         inputs = self._inputs(layers, below, v)
-        key = jax.random.fold_in(key, state.count)
+        key = jax.random.fold_in(key, state.step)
         negatives, chains = self.sampler.step(Stack(*layers), inputs[0], key, state.chains)
 
         def value_fn(params: tuple[Params, ...]) -> jax.Array:
             layers = self.layers(params)
             return summed_loss(layers, inputs_of(layers, inputs[0], self.coupling), negatives)
 
-        loss, grads = jax.value_and_grad(value_fn)(state.params)
+        grads = jax.grad(value_fn)(state.params)
+        # The gradient does not need the loss's value, whose logarithms are a fifth of the work.
+        loss = summed_loss(layers, inputs, negatives, stride=max(1, len(v) // _LOGGED_EXAMPLES))
         offsets = state.offsets
         if self.centering:
             means = tuple(map(_batch_means, layers, inputs))
@@ -156,7 +159,7 @@ class Trainer:
         if self.centering:
             updates = tuple(map(uncentered_step, layers, offsets, updates))
         params = optax.apply_updates(state.params, updates)
-        return TrainState(params, opt_state, chains, offsets, state.count), loss
+        return TrainState(params, opt_state, chains, offsets, state.step), loss
 
     @functools.partial(jax.jit, static_argnums=0)
     def measure(

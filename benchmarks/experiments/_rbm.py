@@ -50,7 +50,7 @@ def mesh_of(run: Run) -> Mesh | None:
 
 def train(run: Run, model: Any, images: np.ndarray, seed: int, **options: Any) -> Any:
     """Calls `rbm_jax.fit` on 8-bit images. Returns its history, or `None` if it diverged."""
-    options = {"batch_size": BATCH_SIZE, "prepare": pixels, "mesh": mesh_of(run)} | options
+    options = {"batch_size": BATCH_SIZE, "prepare": pixels, "mesh": mesh_of(run), **options}
     data = jnp.asarray(images) if images.nbytes <= RESIDENT_BYTES else images
     try:
         return rbm_jax.fit(model, data, key=jax.random.key(seed), **options)
@@ -69,7 +69,7 @@ def encode(model: rbm_jax.Stack, images: np.ndarray, depth: int | None = None) -
     return apply(lambda v: model(v, depth=depth).reshape(len(v), -1), images)
 
 
-def eight_bit(images: jax.Array) -> np.ndarray:
+def eight_bit(images: Any) -> np.ndarray:
     """Rounds pictures in [0, 1]."""
     return np.rint(255 * np.asarray(images)).astype(np.uint8)
 

@@ -51,7 +51,7 @@ def predict(
 
     rng = np.random.default_rng(0)
     orders = [np.resize(rng.permutation(count), (-(-count // size), size)) for _ in range(_PASSES)]
-    weights, _ = jax.lax.scan(solve_block, jnp.zeros_like(targets), np.concatenate(orders))
+    weights, _ = jax.lax.scan(solve_block, jnp.zeros_like(targets), jnp.concatenate(orders))
     scores = jax.lax.map(lambda x: apply(kernel(x[None]), weights)[0], queries, batch_size=size)
     return jnp.where(jnp.isfinite(scores).all(), scores.argmax(1), -1)
 

@@ -1,6 +1,7 @@
 """An RBM layer inside a classifier and an autoencoder, with and without its contrastive loss."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -82,8 +83,8 @@ def main(run: Run, settings: Settings) -> None:
     unlabelled = {name: split[2:] for name, split in splits.items()}
     for n in s.trials:
         name = f"autoencoder, n = {n}"
-        build = lambda rngs, n=n: Autoencoder(inputs, s.width, s.code, n, rngs)
-        results[name] = _compare(run, s, name, build, unlabelled)
+        autoencoder = functools.partial(Autoencoder, inputs, s.width, s.code, n)
+        results[name] = _compare(run, s, name, autoencoder, unlabelled)
 
     run.report.table(
         "Test error: % for the classifier, cross-entropy in nats for the autoencoders",

@@ -11,6 +11,7 @@ import numpy as np
 from ..data import Images
 from ..report import spread
 from ..run import Run
+from ..tasks import pixels
 from . import _rbm, _rbm_kernel
 
 # Test errors in Table 1 of Hwang, Hwang and Jo (2020), by N.
@@ -47,7 +48,6 @@ def main(run: Run, settings: Settings) -> None:
     rows = []
     for dataset in settings.datasets:
         images = run.images(dataset).head(settings.train)
-        flat = lambda split: _rbm.apply(lambda v: v.reshape(len(v), -1), split)
         shown = {"test image": images.test_images[:_SHOWN]}
         for n in settings.trials:
             arm = functools.partial(_arm, run, settings, images, n)
@@ -55,14 +55,14 @@ def main(run: Run, settings: Settings) -> None:
                 run.arm(f"{dataset}, N = {n}, seed {seed}", functools.partial(arm, seed))
                 for seed in run.seeds(settings.seeds)
             ]
-            row = {"data": dataset, "features": f"N = {n}"}
+            row: dict[str, Any] = {"data": dataset, "features": f"N = {n}"}
             row["test error, %"] = spread(result["error"] for result in results)
             row["paper"] = PUBLISHED.get(dataset, {}).get(n)
             row["reconstruction error"] = spread(result["squared"] for result in results)
             rows.append(row)
             if "pictures" in results[0]:
                 shown[f"N = {n}"] = results[0]["pictures"]
-        error = run.arm(f"{dataset}, pixels", lambda _, i=images, f=flat: _classify(settings, i, f))
+        error = run.arm(f"{dataset}, pixels", functools.partial(_baseline, settings, images))
         rows.append({"data": dataset, "features": "pixels", "test error, %": error})
         with run.report.figure(dataset, f"{dataset}: reconstructions.", size=(8, 2.1)) as ax:
             _rbm.draw(ax, np.concatenate(list(shown.values())), _SHOWN, list(shown))
@@ -89,6 +89,10 @@ def _arm(
         "squared": np.mean((pictures - test / 255) ** 2),
         "pictures": _rbm.eight_bit(pictures[:_SHOWN]),
     }
+
+
+def _baseline(settings: Settings, images: Images, _: Path) -> float:
+    return _classify(settings, images, lambda split: pixels(split).reshape(len(split), -1))
 
 
 def _classify(settings: Settings, images: Images, encode: Any) -> float:

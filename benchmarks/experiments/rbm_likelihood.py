@@ -61,7 +61,7 @@ def main(run: Run, settings: Settings) -> None:
         raise UsageError(f"Unknown variant {min(unknown)!r}: choose from {', '.join(VARIANTS)}.")
     images = run.images(settings.dataset)
     binary = images.train_images > 127, images.test_images > 127
-    rows, pictures = [], {}
+    rows, pictures = [], dict[int, Any]()
     for hidden, epochs in settings.models:
         for variant in settings.variants:
             arm = functools.partial(_arm, run, settings, binary, hidden, epochs, variant)

@@ -30,7 +30,7 @@ def epoch(bench: Bench) -> None:
             for name, function in (("scikit-learn", "sklearn"), ("learnergy", "learnergy"))
         }
     multinary = rbm_jax.Multinary()
-    variants = {
+    variants: dict[str, Any] = {
         "SGD": ({}, {"optimizer": _SGD}),
         "defaults": ({}, {}),
         "multinary, defaults": ({"visible": multinary, "hidden": multinary}, {}),
@@ -70,7 +70,7 @@ def layer(bench: Bench) -> None:
         bench.row("gibbs", bench.time(rbm.gibbs, key, data), peer("gibbs"))
         pseudo = bench.time(rbm_jax.pseudo_log_likelihood, rbm, data, key)
         bench.row("pseudo_log_likelihood, one site", pseudo, peer("score_samples"))
-    annealing = {"temperatures": sweeps, "data": data}
+    annealing: dict[str, Any] = {"temperatures": sweeps, "data": data}
     calls = {
         "reconstruct": lambda: rbm.reconstruct(data),
         "free_energy": lambda: rbm.free_energy(data),
