@@ -90,7 +90,8 @@ def save(path: PathLike, packed: PyTree) -> None:
     """
     if not any(map(is_packed, by_name(packed, is_packed).values())):
         raise ValueError("`packed` has no packed leaf: pass `lab_jax.pack(params, state)`.")
-    entries, tensors = {}, {}
+    entries: dict[str, Any] = {}
+    tensors: Tensors = {}
     for key_path, leaf in jax.tree.leaves_with_path(packed, is_packed):
         name = path_parts(key_path)
         entry, arrays = _to_tensors(name, leaf)

@@ -2,22 +2,30 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from _lossax.trees import wide_dtype
 from lab_jax._activations import sign
+from lab_jax._grids import scale_of
 from lab_jax._groups import largest_divisor
-from lab_jax._packed import WORD_BITS, PackedArray, decode, is_packed, to_words
+from lab_jax._packed import WORD_BITS, PackedArray, is_packed, to_codes, to_words
 from lab_jax._sharding import on_auto_axes
 
 # Where one method overtakes another, measured on a CPU.
-_TABLE_BATCH = 2  # Lookup tables up to here, then unpacking.
+_TABLE_BATCH = 4  # Lookup tables up to here,
+_WIDE_TABLE_BATCH = 8  # then tables of vectors, and then unpacking.
 _POPCOUNT_CHUNK = 16  # Inputs that share one pass over the kernel.
 _BLOCK_WEIGHTS = 2**21  # So many weights are unpacked at a time, and stay in the cache.
 _ACCELERATOR_POPCOUNT_BATCH = 8  # Beyond this, matrix units are the better choice.
+
+
+def _pad_to_words(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % WORD_BITS)))
 
 
 def _fused_sum(x: jax.Array, axis: int) -> jax.Array:
@@ -48,48 +56,82 @@ def _by_popcount(x: jax.Array, kernel: PackedArray) -> jax.Array:
     return x.shape[1] - 2 * differing.reshape(len(padded), -1)[: len(x)]
 
 
-def _by_table(x: jax.Array, kernel: PackedArray) -> jax.Array:
+def _byte_signs(dtype: DTypeLike) -> np.ndarray:
+    """Returns the eight signs that each of the 256 bytes stands for, one byte a column."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[None], 0, bitorder="little")
+    return (bits * 2.0 - 1).astype(dtype)
+
+
+def _byte(words: jax.Array, index: int) -> jax.Array:
+    return ((words >> 8 * index) & 255).astype(jnp.int32)
+
+
+def _by_tables(x: jax.Array, kernel: PackedArray) -> jax.Array:
     """Looks up each byte of the kernel among the 256 signed sums of its eight inputs."""
-    patterns = np.unpackbits(np.arange(256, dtype=np.uint8)[None], 0, bitorder="little") * 2.0 - 1
-    eights = jnp.pad(x, ((0, 0), (0, -x.shape[1] % WORD_BITS))).reshape(-1, 8)
-    tables = (eights @ patterns.astype(x.dtype)).reshape(len(x), -1, 4, 256)
+    eights = _pad_to_words(x).reshape(-1, 8)
+    tables = (eights @ _byte_signs(x.dtype)).reshape(len(x), -1, 4, 256)
+    found = [
+        jnp.take_along_axis(tables[:, :, n], _byte(kernel.words, n), 2, mode="promise_in_bounds")
+        for n in range(4)
+    ]
+    return _sum_words(functools.reduce(jnp.add, found), longest=4)
 
-    def look_up(byte: int) -> jax.Array:
-        index = ((kernel.words >> 8 * byte) & 255).astype(jnp.int32)
-        return jnp.take_along_axis(tables[:, :, byte], index, 2, mode="promise_in_bounds")
 
-    return _sum_words(look_up(0) + look_up(1) + look_up(2) + look_up(3), longest=4)
+def _by_wide_tables(x: jax.Array, kernel: PackedArray) -> jax.Array:
+    """Like `_by_tables`, but one look-up fetches the sums of the whole batch as a vector."""
+    padded = jnp.pad(_pad_to_words(x), ((0, _WIDE_TABLE_BATCH - len(x)), (0, 0)))
+    signs = _byte_signs(x.dtype)[:, None, :, None]
+
+    def add_word(total: jax.Array, operands: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        inputs, words = operands
+        terms = (signs[bit] * inputs[:, None, bit] for bit in range(8))
+        tables = functools.reduce(jnp.add, terms).reshape(4 * 256, -1)
+        for n in range(4):
+            total += tables.at[_byte(words, n) + 256 * n].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            )
+        return total, None
+
+    operands = (padded.T.reshape(-1, 4, 8, len(padded)), kernel.words[0])
+    zeros = jnp.zeros_like(padded[:, :1].T * kernel.words[0, :1].T, x.dtype)
+    return jax.lax.scan(add_word, zeros, operands)[0].T[: len(x)]
 
 
 def _by_unpacking(x: jax.Array, kernel: PackedArray, *, scaled: bool) -> jax.Array:
-    """Multiplies by the codes, or if `scaled` by the weights themselves."""
-    weights = decode(kernel).astype(x.dtype) if scaled else kernel.codes(x.dtype)
-    wide = jnp.int32 if x.dtype == jnp.int8 else jnp.promote_types(x.dtype, jnp.float32)
-    return jnp.matmul(x, weights, preferred_element_type=wide)
+    """Multiplies by the codes or, if `scaled`, by the weights themselves."""
+    rows = x.shape[1]
+    x = _pad_to_words(x)  # Cutting the padding off the codes would keep them from vectorizing.
+    weights = to_codes(kernel.words, kernel.alphabet, x.shape[1], x.dtype)
+    if scaled:
+        by_row = lambda scale: _pad_to_words(jnp.repeat(scale, rows // len(scale), 0).T).T
+        scales = jax.tree.map(by_row, (kernel.scale, kernel.negative_scale))
+        weights *= scale_of(weights, *scales).astype(x.dtype)
+    total = jnp.int32 if x.dtype == jnp.int8 else wide_dtype(x)
+    return jnp.matmul(x, weights, preferred_element_type=total)
 
 
 def _by_blocks(x: jax.Array, kernel: PackedArray, *, scaled: bool) -> jax.Array:
     """Unpacks a few columns at a time."""
     rows, columns = kernel.shape
-    count = -(-rows * columns // _BLOCK_WEIGHTS)
-    width = -(-columns // (64 * count)) * 64
-    if width >= columns:
-        return _by_unpacking(x, kernel, scaled=scaled)
+    count = math.ceil(rows * columns / _BLOCK_WEIGHTS)
+    width = min(64 * math.ceil(columns / count / 64), columns)
 
     def product(start: ArrayLike) -> jax.Array:
         def cut(array: jax.Array) -> jax.Array:
             array = jnp.repeat(array, columns // array.shape[-1], -1)
             return jax.lax.dynamic_slice_in_dim(array, start, width, -1)
 
-        block = dataclasses.replace(jax.tree.map(cut, kernel), shape=(rows, width))
+        # Cutting each plane by itself unpacks several bits more than twice as fast.
+        words = jnp.stack([cut(plane) for plane in kernel.words])
+        block = dataclasses.replace(jax.tree.map(cut, kernel), words=words, shape=(rows, width))
         return _by_unpacking(x, block, scaled=scaled)
 
     def fill(index: jax.Array, result: jax.Array) -> jax.Array:
         # Dynamic slices are moved to fit, so the last block overlaps the one before it.
         return jax.lax.dynamic_update_slice_in_dim(result, product(index * width), index * width, 1)
 
-    result = jnp.zeros_like(product(0), shape=(len(x), columns))  # The product itself is dead code.
-    return jax.lax.fori_loop(0, -(-columns // width), fill, result)
+    result = jnp.zeros_like(product(0), shape=(len(x), columns))  # That product is never computed.
+    return jax.lax.fori_loop(0, math.ceil(columns / width), fill, result)
 
 
 def _multiply(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Array:
@@ -101,29 +143,30 @@ def _multiply(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Arr
     on_bits = kernel.bits == 1 and not scaled
     in_integers = binary_inputs and not scaled and kernel.alphabet[-1] <= 127
 
+    def inputs(x: jax.Array, for_integers: DTypeLike, otherwise: DTypeLike) -> jax.Array:
+        # Signs and small codes are exact in a narrow type, whose products are faster.
+        return (sign(x) if binary_inputs else x).astype(for_integers if in_integers else otherwise)
+
     def on_cpu(x: jax.Array) -> jax.Array:
         if on_bits and binary_inputs:
             return _by_popcount(x, kernel).astype(wide)
+        x = inputs(x, jnp.int8, wide)
         if on_bits and len(x) <= _TABLE_BATCH:
-            return _by_table(x.astype(wide), kernel)
-        return _by_blocks(
-            x.astype(jnp.int8 if in_integers else wide), kernel, scaled=scaled
-        ).astype(wide)
+            return _by_tables(x, kernel)
+        if on_bits and len(x) <= _WIDE_TABLE_BATCH:
+            return _by_wide_tables(x, kernel)
+        return _by_blocks(x, kernel, scaled=scaled).astype(wide)
 
     def elsewhere(x: jax.Array) -> jax.Array:
         if on_bits and binary_inputs and len(x) <= _ACCELERATOR_POPCOUNT_BATCH:
             return _by_popcount(x, kernel).astype(wide)
-        # Signs and these codes are exact in bfloat16, and the sum is kept in float32.
-        x = x.astype(jnp.bfloat16) if in_integers else x
-        return _by_unpacking(x, kernel, scaled=scaled).astype(wide)
+        return _by_unpacking(inputs(x, jnp.bfloat16, dtype), kernel, scaled=scaled).astype(wide)
 
     if not len(x):
         return jnp.zeros(shape, dtype)
-    result = jax.lax.platform_dependent(
-        sign(x) if binary_inputs else x, cpu=on_cpu, default=elsewhere
-    )
+    result = jax.lax.platform_dependent(x, cpu=on_cpu, default=elsewhere)
     if in_integers:  # Integers cannot carry a NaN through.
-        result = jnp.where(jnp.isnan(x).any(1, keepdims=True), jnp.nan, result)
+        result += jnp.where(jnp.isnan(x), x, 0).sum(1, keepdims=True)
     if not scaled:
         result = result * jnp.repeat(kernel.scale, shape[-1] // kernel.scale.shape[1], 1)
     return result.astype(dtype).reshape(shape)

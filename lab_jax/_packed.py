@@ -49,7 +49,8 @@ class PackedArray:
 
     def codes(self, dtype: DTypeLike = jnp.int32) -> jax.Array:
         """Returns each weight's integer code."""
-        return _codes(self, dtype)
+        rows, _ = matrix_shape(self.shape)
+        return to_codes(self.words, self.alphabet, rows, dtype).reshape(self.shape)
 
     def scales(self) -> jax.Array:
         """Returns scales that broadcast against the codes; their product is the array.
@@ -100,18 +101,19 @@ def from_words(words: jax.Array, rows: int) -> jax.Array:
     return _join(_split(words) == 1, rows)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _codes(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
-    position = sum(_split(plane) << bit for bit, plane in enumerate(packed.words))
-    if packed.bits == 1:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def to_codes(words: jax.Array, alphabet: tuple[int, ...], rows: int, dtype: DTypeLike) -> jax.Array:
+    """Maps words of shape `(bits, ..., count, columns)` to codes of `(..., rows, columns)`."""
+    position = sum(_split(plane) << bit for bit, plane in enumerate(words))
+    if len(words) == 1:
         codes = jnp.where(position == 1, jnp.array(1, dtype), jnp.array(-1, dtype))
     else:
-        half = len(packed.alphabet) // 2
+        half = len(alphabet) // 2
         codes = jnp.int32(position) - half
-        if packed.alphabet[-1] > half:  # Logarithmic: ±1, ±2, ±3 stand for ±1, ±2, ±4.
+        if alphabet[-1] > half:  # Logarithmic: ±1, ±2, ±3 stand for ±1, ±2, ±4.
             codes = jnp.sign(codes) << jnp.maximum(jnp.abs(codes) - 1, 0)
     # Reshaping last leaves the compiler a loop that it can vectorize.
-    return _join(codes.astype(dtype), matrix_shape(packed.shape)[0]).reshape(packed.shape)
+    return _join(codes.astype(dtype), rows)
 
 
 @jax.jit
@@ -120,12 +122,20 @@ def decode(packed: PackedArray) -> jax.Array:
     return (packed.codes(packed.scale.dtype) * packed.scales()).astype(packed.dtype)
 
 
+def _positions(codes: jax.Array, alphabet: tuple[int, ...]) -> jax.Array:
+    """Returns where each code stands in the alphabet; `to_codes` undoes it."""
+    if bits_for(alphabet) == 1:
+        return (codes > 0).astype(jnp.uint8)
+    half = len(alphabet) // 2
+    steps = jnp.sign(codes) * jnp.frexp(codes)[1] if alphabet[-1] > half else codes
+    return (steps + half).astype(jnp.uint8)
+
+
 @jax.jit
 def _encode(q: jax.Array, grid: Grid) -> tuple[PackedArray, jax.Array]:
     """Returns the nearest packed array, and whether it is `q` up to rounding."""
     alphabet, codes = grid.alphabet(), grid.codes(q.astype(grid.scale.dtype))
-    matrix = codes.reshape(matrix_shape(q.shape))
-    position = jnp.searchsorted(jnp.array(alphabet, codes.dtype), matrix, method="scan_unrolled")
+    position = _positions(codes, alphabet).reshape(matrix_shape(q.shape))
     words = jnp.stack([to_words((position >> bit) & 1) for bit in range(bits_for(alphabet))])
     packed = PackedArray(words, grid.scale, negative_scale(grid), alphabet, q.shape, q.dtype)
     # `p + (q - p)` can miss q in its last bits after a far jump, such as the first from floats.

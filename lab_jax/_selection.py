@@ -59,7 +59,7 @@ def select(mask: Mask | None, params: PyTree) -> list[Name]:
 
 def assign(quantizer: Quantizers, params: PyTree, names: Iterable[Name]) -> dict[Name, Quantizer]:
     """Returns the rule of each named leaf, from one rule, a prefix tree of rules or a function."""
-    if jax.tree.structure(quantizer).num_nodes == 1 and not isinstance(quantizer, Quantizer):
+    if jax.tree_util.all_leaves([quantizer]) and not isinstance(quantizer, Quantizer):
         try:
             quantizer = quantizer(params)
         except TypeError as error:

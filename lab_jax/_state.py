@@ -16,7 +16,7 @@ from lab_jax._leaves import Name, by_name, find, label, replace, unbox
 class LossAwareState(NamedTuple):
     """The state of `loss_aware`. Its trees hold `optax.MaskedNode` for float leaves."""
 
-    count: jax.Array  # Steps taken; an int32 scalar.
+    count: jax.Array  # type: ignore[assignment]  # Steps taken; an int32 scalar.
     hardness: jax.Array  # How far params have moved from latent to quantized; float32 in [0, 1].
     latent: optax.Params  # The weights before quantization; float32 or wider.
     grids: PyTree  # For each leaf a named tuple of small arrays, among them `scale`.

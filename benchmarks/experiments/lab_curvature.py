@@ -110,7 +110,7 @@ def _report_assumption(run: Run, results: Sequence[Result]) -> None:
 
 
 def main(run: Run, settings: Settings) -> None:
-    for chosen, known in [(settings.cases, CASES), (settings.estimators, ESTIMATORS)]:
+    for chosen, known in [(settings.cases, [*CASES]), (settings.estimators, [*ESTIMATORS])]:
         if not chosen or not set(chosen) <= set(known):
             raise UsageError(f"Cannot run {chosen}: choose some of {', '.join(known)}.")
     images, arms, runs = run.images(settings.dataset), {}, {}

@@ -43,8 +43,10 @@ SCALES = {
 
 def _our_plan(task: tasks.Task, levels: int, settings: Settings) -> Plan:
     steps = int(settings.anneal * settings.epochs * task.steps_per_epoch(settings.batch_size))
-    recipe = (settings.epochs, settings.batch_size, settings.learning_rates[0], "cosine")
-    return _lab.plan(_lab.METHODS[OURS[levels]], task, *recipe, anneal_steps=steps or None)
+    recipe = (settings.epochs, settings.batch_size, settings.learning_rates[0])
+    return _lab.plan(
+        _lab.METHODS[OURS[levels]], task, *recipe, "cosine", anneal_steps=steps or None
+    )
 
 
 def _task(run: Run, settings: Settings) -> tasks.Task:

@@ -58,8 +58,10 @@ def main(run: Run, settings: Settings) -> None:
             raise UsageError(
                 f"{name} has binary activations, which this model lacks: leave it out."
             )
-        recipe = (settings.epochs, settings.batch_size, 0.0, "cosine")
-        plan = _lab.plan(method, task, *recipe, mask=mask, steps_per_epoch=settings.steps_per_epoch)
+        recipe = (settings.epochs, settings.batch_size, 0.0)
+        plan = _lab.plan(
+            method, task, *recipe, "cosine", mask=mask, steps_per_epoch=settings.steps_per_epoch
+        )
         rates[name], runs[name] = _lab.tuned_repeats(
             run, name, task, plan, settings.learning_rates, settings.seeds
         )

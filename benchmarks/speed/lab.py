@@ -52,7 +52,11 @@ def _dense_steps(bench: Bench, rules: dict[str, int], dtype: Any = None) -> None
     hidden, images = bench.pick((8,), (2048,) * 3, (7000,) * 3), _random(100, 784)
     model = models.MLP(hidden, 10, normalize_output=True, dtype=dtype)
     adam = _time_training(bench, model, optax.adam(1e-3), images)
-    size = {"widths": [784, *hidden, 10], "batch_size": len(images), "autocast": dtype is not None}
+    size: dict[str, Any] = {
+        "widths": [784, *hidden, 10],
+        "batch_size": len(images),
+        "autocast": dtype is not None,
+    }
     for name, levels in list(rules.items())[: bench.pick(1, None, None)]:
         ours = _time_training(bench, model, lab_jax.lab(1e-3, quantizer=_RULES[name]), images)
         peers = {

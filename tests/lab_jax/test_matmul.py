@@ -27,7 +27,7 @@ both_inputs = pytest.mark.parametrize("binary_inputs", [False, True])
 
 
 @both_inputs
-@pytest.mark.parametrize("batch", [(), (0,), (2,), (3, 4), (35,)])
+@pytest.mark.parametrize("batch", [(), (0,), (2,), (7,), (3, 4), (100,)])
 def test_every_method_equals_the_float_product(batch, binary_inputs):
     x = normal(*batch, 70, seed=1)
     x[..., :2] = 0.0, -0.0
@@ -59,7 +59,7 @@ def test_every_rule_equals_the_float_product(rule, binary_inputs):
     ],
 )
 def test_a_large_kernel_whose_last_block_is_short(rule, binary_inputs):
-    check(normal(5, 1000, seed=1), *kernels(rule, (1000, 2211)), binary_inputs)
+    check(normal(9, 1000, seed=1), *kernels(rule, (1000, 2211)), binary_inputs)
 
 
 @both_inputs
@@ -73,7 +73,7 @@ def test_a_nan_input_spoils_its_own_row_only(batch, binary_inputs):
     assert spoiled.sum() == 12
 
 
-@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("batch", [1, 5, 9])
 def test_bfloat16_is_summed_in_float32(batch):
     w, packed = kernels(lab_jax.binary(), dtype=jnp.bfloat16)
     x = normal(batch, 70, dtype=jnp.bfloat16)
@@ -82,7 +82,7 @@ def test_bfloat16_is_summed_in_float32(batch):
     np.testing.assert_allclose(np.float64(result), np.float64(x) @ w, rtol=2**-8, atol=1e-5)
 
 
-@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("batch", [1, 5, 9])
 def test_gradients_reach_the_inputs(batch):
     w, packed = kernels(lab_jax.binary(per_channel=True))
     gradient = jax.jit(jax.grad(lambda x, packed: lab_jax.matmul(x, packed).sum()))
