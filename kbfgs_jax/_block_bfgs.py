@@ -12,19 +12,21 @@ from kbfgs_jax._factors import EXACT, Dense, Limited, all_finite, choose
 
 Updatable = TypeVar("Updatable", Dense, Limited)
 
-# Added to a Gram matrix of unit diagonal. It is well above float32's rounding, and makes a row
-# that depends on earlier ones fade out instead of failing the factorization.
-_JITTER = 1e-4
+_JITTER = 3e-3  # Pairs that are nearly dependent would otherwise magnify rounding.
 
 product = functools.partial(jnp.matmul, precision=EXACT)
 
 
-def orthonormalizer(gram: jax.Array) -> jax.Array:
-    """Returns the lower triangular T of Gram-Schmidt, for which T ``gram`` Tᵀ = I."""
+def orthonormalizer(gram: jax.Array, jitter: float) -> jax.Array:
+    """Returns the lower triangular T of Gram-Schmidt, for which T ``gram`` Tᵀ = I.
+
+    The diagonal is first raised by the share ``jitter``. So a row that depends on earlier ones
+    fades out, instead of failing the factorization.
+    """
     eye = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
     squares = jnp.diagonal(gram, axis1=1, axis2=2)
     scale = divide(squares > 0, jnp.sqrt(jnp.abs(squares)))
-    lower = lax.linalg.cholesky(gram * scale[:, None] * scale[..., None] + _JITTER * eye)
+    lower = lax.linalg.cholesky(gram * scale[:, None] * scale[..., None] + jitter * eye)
     return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True) * scale[:, None]
 
 
@@ -35,7 +37,7 @@ def update(factor: Updatable, s: jax.Array, y: jax.Array) -> tuple[Updatable, ja
     so that S Yᵀ = I. The update is then (I − SᵀY) H (I − YᵀS) + SᵀS, which is positive
     semi-definite whatever the pairs, and equals BFGS on those pairs one after another.
     """
-    mix = orthonormalizer(product(s, y.mT))
+    mix = orthonormalizer(product(s, y.mT), _JITTER)
     s, y = product(mix, s), product(mix, y)
     accept = all_finite(s, y) & (s != 0).any(axis=(1, 2))
     s, y = choose(accept, (s, y), (jnp.zeros_like(s), jnp.zeros_like(y)))

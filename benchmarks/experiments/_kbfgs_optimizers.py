@@ -1,0 +1,82 @@
+"""The optimizers that race K-BFGS, each with one schedule shape and nine tuning trials."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import kbfgs_jax
+from _lossax.trees import path_parts
+
+DEFAULTS = {
+    name: inspect.signature(kbfgs_jax.kbfgs).parameters[name].default
+    for name in ("learning_rate", "damping")
+}
+
+
+def schedule(learning_rate: Any, steps: Any) -> optax.Schedule:
+    """A linear warm-up over a twentieth of ``steps``, and a cosine decay to zero.
+
+    Unlike optax's schedules, it takes a traced length, so runs of any length share one program.
+    """
+
+    def rate(count: Any) -> jax.Array:
+        warm_up = jnp.minimum(20 * (count + 1) / steps, 1)
+        return learning_rate * warm_up * (1 + jnp.cos(jnp.pi * jnp.minimum(count / steps, 1))) / 2
+
+    return rate
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    """An optimizer for `Plan`, whose ``hyper`` is an entry of ``grid`` and the run's ``steps``.
+
+    Entrants that differ only in their grids are equal, and so share one compiled program.
+    """
+
+    build: Callable[..., optax.GradientTransformation]
+    grid: tuple[dict[str, float], ...] = dataclasses.field(compare=False)
+
+    def __call__(self, learning_rate: Any, steps: Any, **others: Any) -> Any:
+        return self.build(schedule(learning_rate, steps), **others)
+
+
+def rates(middle: float, factor: float) -> tuple[dict[str, float], ...]:
+    """Nine learning rates, each ``factor`` times the last."""
+    return tuple({"learning_rate": float(f"{middle * factor**i:.2g}")} for i in range(-4, 5))
+
+
+def muon(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    """Muon on every kernel, convolutions and attention included, and Adam on the rest."""
+
+    def axes(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        *_, layer, name = path_parts(path)
+        if name != "kernel":
+            return None
+        inputs = 1 if layer in ("query", "key", "value") else leaf.ndim - 1
+        every = tuple(range(leaf.ndim))
+        return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+
+    return optax.contrib.muon(
+        learning_rate, muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(axes, tree)
+    )
+
+
+ENTRANTS = {
+    "SGD with momentum": Entrant(lambda rate: optax.sgd(rate, 0.9), rates(0.05, 2.5)),
+    "Adam": Entrant(optax.adam, rates(0.004, 1.7)),
+    "Muon": Entrant(muon, rates(0.03, 1.5)),
+    "K-BFGS 2020": Entrant(
+        lambda rate, damping: kbfgs_jax.kbfgs_2020(rate, damping),
+        tuple(
+            {"learning_rate": ratio * damping, "damping": damping}
+            for damping in (0.03, 0.1, 0.3)
+            for ratio in (0.3, 1, 3)
+        ),
+    ),
+    "K-BFGS": Entrant(kbfgs_jax.kbfgs, rates(DEFAULTS["learning_rate"], 1.5)),
+}

@@ -1,0 +1,137 @@
+"""The factors of the recommended K-BFGS: what they stand for, and the pairs that teach them.
+
+For a second moment C of size n and a damping δ, a factor H follows the inverse of
+
+    B = I + n C / (δ tr C).
+
+So it starts at the identity, and does not depend on the scale of the loss or of the inputs. C is
+the moment of the layer's inputs for H_a, and of the gradients by its outputs for H_g. Both come
+from the pass that gave the gradient, so there is no second one.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from kbfgs_jax import _block_bfgs, _safeguards
+from kbfgs_jax._bfgs import divide
+from kbfgs_jax._block_bfgs import Updatable
+from kbfgs_jax._driver import Moments
+from kbfgs_jax._factors import Dense, Diagonal, Factor, Limited
+from kbfgs_jax._layouts import BlockShape
+from kbfgs_jax._statistics import Probe, Rows
+
+# Of one update. From 32 on, OpenBLAS solves on threads of its own, which slow all of XLA's.
+PAIRS = 24
+_ROWS = 1024  # A layer with more rows in a batch is measured on a sample of about this many.
+_WIDEST = 2112  # Of a dense factor; 2048 inputs and a bias, padded.
+_ASPECT = 4  # A factor is dense only up to this many times as wide as the layer's other side.
+_MEMORY = 48  # The pairs that stand for any other factor.
+_OUTPUT_DAMPING = 3.0  # Gradients are a noisier guide than inputs, so they get this much more.
+_USUAL_COHERENCE = 1e-3  # At this coherence, the damping is the one that the user gave.
+_LEAST_DAMPING = 0.1  # As a share of the user's. It keeps H's spectrum within float32's reach.
+_LOOKUP_DECAY = 0.9
+
+
+class Curvature(NamedTuple):
+    """What is known about a stack of layers. Every array leads with the stack."""
+
+    inputs: Factor  # H_a.
+    outputs: Dense | Limited  # H_g.
+    peaks: jax.Array  # The last direction's leading right singular vectors, as rows.
+
+
+def _is_dense(size: int, other: int) -> bool:
+    # Up to four times the memory, a dense factor is also the cheaper one to multiply by.
+    return size <= min(max(_ASPECT * other, 4 * _MEMORY), _WIDEST)
+
+
+def dense_inputs(block: BlockShape) -> bool:
+    return not block.lookup and _is_dense(block.inputs, block.outputs)
+
+
+def identity(block: BlockShape, count: int, dtype: jnp.dtype, memory: int | None) -> Curvature:
+    """Returns the curvature of ``count`` layers before any step."""
+
+    def side(size: int, other: int, memory: int | None) -> Dense | Limited:
+        if memory is None and _is_dense(size, other):
+            return Dense.identity(jnp.ones((count, 1), dtype), size)
+        return Limited.identity(jnp.ones((count, 1), dtype), size, memory or _MEMORY)
+
+    n, k, lookup = block
+    inputs = Diagonal(jnp.ones((count, n), dtype)) if lookup else side(n, k, None)
+    peaks = jnp.zeros((count, _safeguards.peak_count(n, k), k), dtype)
+    return Curvature(inputs, side(k, n, memory), peaks)
+
+
+def warm(block: BlockShape, moments: Moments, damping: ArrayLike, memory: int | None) -> Curvature:
+    """Returns the curvature with exact input factors; limited-memory ones stay the identity."""
+    moment, ones = moments.inputs, jnp.ones_like(moments.positions)
+    blank = identity(block, len(ones), ones.dtype, memory)
+    if isinstance(blank.inputs, Limited):
+        return blank
+    diagonal = moment if moment.ndim == 2 else jnp.diagonal(moment, axis1=1, axis2=2)
+    gain = divide(block.inputs / damping, diagonal.sum(axis=1))
+    scaled = jnp.einsum("s,s...->s...", gain.astype(ones.dtype), moment)
+    return blank._replace(inputs=blank.inputs.inverse(scaled, ones))
+
+
+def _learn(
+    factor: Updatable, v: jax.Array, rows: Rows, size: ArrayLike, gain: jax.Array
+) -> tuple[Updatable, jax.Array]:
+    """Updates a factor along s = H v, towards this batch's B = I + ``gain`` C."""
+    v = v[:, : factor.steps.shape[1]] if isinstance(factor, Limited) else v
+    s = factor.times(v)
+    measured = s + gain[..., None] * rows.action(s, None)
+    # v is the action on s of the B that H stands for. So blending the two actions keeps a moving
+    # average of B without storing it, in which the past weighs as much as `size` rows.
+    weight = (rows.count / (rows.count + size)).astype(s.dtype)[..., None]
+    return _block_bfgs.update(factor, s, v + weight * (measured - v))
+
+
+def refresh(
+    old: Curvature, momentum: jax.Array, probe: Probe, noise: jax.Array, damping: ArrayLike
+) -> tuple[Curvature, jax.Array]:
+    """Returns the curvature after one batch, and which factor updates were skipped.
+
+    Args:
+        old: The curvature so far.
+        momentum: The average gradient, as blocks (stack, inputs, outputs).
+        probe: This batch's statistics.
+        noise: Random numbers, of at least the shape (pairs, widest side).
+        damping: δ at the usual coherence.
+    """
+    total = lambda diagonal: diagonal.sum(axis=1, keepdims=True)
+    gradient_rows = probe.output_rows(_ROWS)
+    if isinstance(old.inputs, Diagonal):
+        input_diagonal = probe.diagonal()
+    else:
+        input_rows = probe.input_rows(_ROWS)
+        input_diagonal = input_rows.diagonal()
+    input_trace, output_trace = total(input_diagonal), total(gradient_rows.diagonal())
+
+    # The coherence is 1 if all rows pull one way, as at the start, and about 1 / rows for noise.
+    # As in a trust region, a stronger pull gets more damping. So does a smaller, noisier batch.
+    length = _safeguards.norm(momentum)
+    coherence = (
+        divide(length[:, 0], jnp.sqrt(input_trace * probe.positions) * jnp.sqrt(output_trace)) ** 2
+    )
+    damping = damping * jnp.maximum(jnp.sqrt(coherence / _USUAL_COHERENCE), _LEAST_DAMPING)
+    input_gain = divide(probe.inputs, input_trace) / damping
+    output_gain = divide(probe.outputs, output_trace) / (_OUTPUT_DAMPING * damping)
+
+    # Random mixtures of the momentum's columns and rows: the factors learn where the step goes.
+    _, n, k = momentum.shape
+    noise = noise[: min(n, k, PAIRS)]
+    columns = divide(jnp.einsum("pk,snk->spn", noise[:, :k], momentum), length)
+    rows = divide(jnp.einsum("pn,snk->spk", noise[:, :n], momentum), length)
+
+    inputs: Factor
+    if isinstance(old.inputs, Diagonal):
+        inputs, input_taken = old.inputs.average(1 + input_gain * input_diagonal, _LOOKUP_DECAY)
+    else:
+        inputs, input_taken = _learn(old.inputs, columns, input_rows, probe.inputs, input_gain)
+    outputs, output_taken = _learn(old.outputs, rows, gradient_rows, probe.outputs, output_gain)
+    return Curvature(inputs, outputs, old.peaks), ~jnp.stack([input_taken, output_taken])
