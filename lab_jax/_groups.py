@@ -37,6 +37,15 @@ class Groups:
     shape: tuple[int, ...]  # The number of groups along each axis.
     axis_name: Hashable | None = None  # Mapped axes over which every group extends.
 
+    @property
+    def shards(self) -> int:
+        """The number of devices across which a group is split."""
+        return 1 if self.axis_name is None else jax.lax.axis_size(self.axis_name)
+
+    def count(self, x: jax.Array) -> float:
+        """Returns the number of weights in a group."""
+        return x.size * self.shards / math.prod(self.shape)
+
     def reduce(
         self, *, sums: Sequence[jax.Array] = (), maxima: Sequence[jax.Array] = ()
     ) -> list[jax.Array]:

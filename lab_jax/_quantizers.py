@@ -109,7 +109,9 @@ class Quantizer(abc.ABC):
         groups = self.layout.groups(w.shape)
 
         def fit(w: jax.Array, d: jax.Array, previous: Grid | None) -> Grid:
-            # The zeros give a constant `d` the type of `w` inside `shard_map`.
+            if not d.ndim:
+                return self._fit(w, jnp.ones((), w.dtype), groups, dtype, previous)
+            # The zeros give `d` the type of `w` inside `shard_map`.
             d = jnp.zeros_like(w) + jnp.broadcast_to(d, w.shape)
             if previous is None:  # A caller's own `d` may be tiny enough for d|w| to underflow.
                 d = _scales.normalized(d, groups)
@@ -147,7 +149,7 @@ class _Twn(Quantizer):
     def _fit(
         self, w: jax.Array, d: jax.Array, groups: Groups, dtype: DTypeLike, previous: Grid | None
     ) -> Grid:
-        scale, threshold = _scales.twn(jnp.abs(w), jnp.ones_like(w), groups)
+        scale, threshold = _scales.twn(jnp.abs(w), jnp.ones((), w.dtype), groups)
         return _grids.TernaryGrid(round_scale(scale, dtype), threshold)
 
 
@@ -175,8 +177,7 @@ class _Ternary(Quantizer):
     def _scale(
         self, magnitude: jax.Array, d: jax.Array, groups: Groups, start: jax.Array | None
     ) -> jax.Array:
-        shards = 1 if groups.axis_name is None else jax.lax.axis_size(groups.axis_name)
-        affordable = start is None or magnitude.size * shards <= _SORT_LIMIT
+        affordable = start is None or magnitude.size * groups.shards <= _SORT_LIMIT
         if affordable if self.exact is None else self.exact:
             return _scales.exact_ternary(magnitude, d, groups)
         rounds = self.rounds

@@ -1,4 +1,8 @@
-"""The scales that minimise E = Σ d (q - w)² in each group, from magnitudes `|w|` and `d`."""
+"""The scales that minimise E = Σ d (q - w)² in each group, from magnitudes `|w|` and `d`.
+
+`d` is shaped like the weights, or is the scalar 1. It is then never spread and summed: the compiler
+would do that itself, one entry at a time, and take a minute over a large leaf.
+"""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -29,12 +33,14 @@ def normalized(d: jax.Array, groups: Groups) -> jax.Array:
 
 def weighted_mean(magnitude: jax.Array, d: jax.Array, groups: Groups) -> jax.Array:
     """Returns Σ d|w| / Σ d, the best scale for the codes ±1."""
+    if not d.ndim:
+        return groups.sum(magnitude) / groups.count(magnitude)
     return _divide(*groups.reduce(sums=[d * magnitude, d]))
 
 
 def twn(magnitude: jax.Array, d: jax.Array, groups: Groups) -> tuple[jax.Array, jax.Array]:
     """Returns the best scale for the weights above 0.7 mean|w|, and that threshold."""
-    threshold = 0.7 * weighted_mean(magnitude, jnp.ones_like(magnitude), groups)
+    threshold = 0.7 * groups.sum(magnitude) / groups.count(magnitude)
     kept = magnitude > spread(threshold, magnitude.shape)
     return weighted_mean(magnitude, jnp.where(kept, d, 0), groups), threshold
 
@@ -45,7 +51,8 @@ def exact_ternary(magnitude: jax.Array, d: jax.Array, groups: Groups) -> jax.Arr
     Keeping the j largest weights gives E = Σ d w² - S_j² / D_j, with S and D the running sums of
     d|w| and d. The best j gives the scale S_j / D_j.
     """
-    magnitude, d = groups.rows(magnitude), groups.rows(normalized(d, groups))
+    magnitude = groups.rows(magnitude)
+    d = groups.rows(normalized(d, groups)) if d.ndim else jnp.ones_like(magnitude)
     peak = magnitude.max(1, keepdims=True)  # Without dividing by it, S² underflows.
     negated, d = jax.lax.sort((-_divide(magnitude, peak), d), num_keys=1, is_stable=False)
     sums = jnp.cumsum(-negated * d, 1)

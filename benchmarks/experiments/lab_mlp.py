@@ -23,7 +23,7 @@ class Settings:
 
 SCALES = {
     "smoke": Settings("digits", ("LAB2",), (32,), epochs=2, valid=200, seeds=1),
-    "small": Settings(hidden=(256, 256, 256), epochs=10),
+    "small": Settings(hidden=(128, 128, 128), epochs=10),
     "paper": Settings(),
 }
 
