@@ -122,7 +122,7 @@ def reverse_ais(
 
 def _base_biases(rbm: Layer, key: jax.Array, data: Any) -> jax.Array:
     if data is None:
-        v = rbm.sample(key, 100, sweeps=200, means=True)
+        v = rbm.sample(key, 100, sweeps=200, anneal=True, means=True)
     else:
         v = replicate(ArrayBatches(rbm, data, 1, [0]).sample())
     return statistics(rbm, as_batch(rbm, v, "data"))["visible_bias"].astype(
@@ -149,10 +149,12 @@ def _anneal(
 ) -> np.ndarray:
     """Returns each chain's log weight, in float64, after following `betas`."""
     weights, pending = np.zeros(len(v)), np.zeros(len(v))
-    for start in range(0, len(betas) - 1, _BLOCK):
-        block = betas.take(np.arange(start, start + _BLOCK + 1), mode="clip").astype(v.dtype)
-        count = min(_BLOCK, len(betas) - 1 - start)
-        v, latest = _block(rbm, key, v, base, block, start, count)
+    steps = len(betas) - 1
+    size = math.ceil(steps / math.ceil(steps / _BLOCK))
+    for start in range(0, steps, size):
+        # Repeating the last temperature fills a block, and adds nothing to the weights.
+        block = betas.take(np.arange(start, start + size + 1), mode="clip").astype(v.dtype)
+        v, latest = _block(rbm, key, v, base, block, start)
         weights += fetch(pending)  # One block behind, so that the device never waits.
         pending = latest
     return weights + fetch(pending)
@@ -160,13 +162,7 @@ def _anneal(
 
 @jax.jit
 def _block(
-    rbm: Layer,
-    key: jax.Array,
-    v: jax.Array,
-    base: jax.Array,
-    betas: jax.Array,
-    start: int,
-    count: int,
+    rbm: Layer, key: jax.Array, v: jax.Array, base: jax.Array, betas: jax.Array, start: int
 ) -> tuple[jax.Array, jax.Array]:
     def step(t: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         v, weights = carry
@@ -177,4 +173,4 @@ def _block(
         return rbm.visible_unit.sample(down, tempered(y, base, beta)), weights
 
     v = split_rows(v)
-    return jax.lax.fori_loop(0, count, step, (v, jnp.zeros_like(rbm.total(v))))
+    return jax.lax.fori_loop(0, len(betas) - 1, step, (v, jnp.zeros_like(rbm.total(v))))

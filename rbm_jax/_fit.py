@@ -21,6 +21,7 @@ from rbm_jax._batches import ArrayBatches, Batches, IterableBatches
 from rbm_jax._checkpoints import Checkpoints, signature
 from rbm_jax._devices import data_parallel, distribute, fetch, place_like, replicate
 from rbm_jax._layer import Layer
+from rbm_jax._layers import RBM
 from rbm_jax._samplers import ContrastiveDivergence, PersistentChains, Sampler, TemperingState
 from rbm_jax._stack import Model, coupling_of, layers_of
 from rbm_jax._storage import describe
@@ -66,9 +67,10 @@ def fit(
             `lambda x: x / np.float32(255)`, 8-bit images or a memory map need no float copy.
         optimizer: Any optax transformation; its `update` is given `value_fn`. By default,
             Adam at a rate that falls to zero along a cosine. Each new object is compiled anew.
-        learning_rate: The default optimizer's first rate; by default chosen from the model.
-        sampler: The source of negative samples. By default `PersistentChains` for a
-            single layer with binary units, and otherwise `ContrastiveDivergence`.
+        learning_rate: The default optimizer's first rate. By default each layer gets
+            0.14 / √(the inputs of one hidden unit), and at most 0.03.
+        sampler: The source of negative samples. By default `PersistentChains` for a dense layer
+            that is binary or tops a stack, and `ContrastiveDivergence` for any other.
         centering: Whether to take steps as if both sides had their means subtracted. The model
             is the same, but it trains better, and equally well on inverted images.
         greedy: Whether to train a stack's layers one after another, `epochs` each.
@@ -114,25 +116,30 @@ def fit(
             trainer = Trainer(
                 graphs=tuple(map(nnx.graphdef, trained)),
                 coupling=coupling_of(model),
-                sampler=sampler or _default_sampler(layers),
+                samplers=tuple(sampler or _default_sampler(layers, i) for i in range(start, stop)),
                 optimizer=optimizer or _ADAM,
                 centering=centering,
             )
-            rate = None if optimizer else learning_rate or _default_rate(layers)
-            stage = _Stage(trainer, layers[:start], trained, batches, epochs, rate, replicate(key))
+            rates = None if optimizer else _first_rates(trained, learning_rate)
+            stage = _Stage(trainer, layers[:start], trained, batches, epochs, rates, replicate(key))
             folder = None if checkpoint_dir is None else Path(checkpoint_dir, f"from_layer_{start}")
             if not stage.train(folder, log):
                 break
     return log.history
 
 
-def _default_sampler(layers: tuple[Layer, ...]) -> Sampler:
-    binary = len(layers) == 1 and layers[0].visible.levels == layers[0].hidden.levels == 2
-    return PersistentChains() if binary else ContrastiveDivergence()
+def _default_sampler(layers: tuple[Layer, ...], index: int) -> Sampler:
+    # Persistent chains give better likelihoods and samples, and CD better reconstructions.
+    layer, top_of_stack = layers[index], 0 < index == len(layers) - 1
+    persistent = isinstance(layer, RBM) and (layer.binary or top_of_stack)
+    return PersistentChains() if persistent else ContrastiveDivergence()
 
 
-def _default_rate(layers: tuple[Layer, ...]) -> float:
-    return 0.01
+def _first_rates(layers: tuple[Layer, ...], learning_rate: float | None) -> list[float]:
+    # Adam moves each weight by about its rate, and a unit with more inputs has smaller weights.
+    # The factor is the best measured for binary MNIST, where it gives a rate of 0.005.
+    inputs = [math.prod(layer.kernel.shape[:-1]) for layer in layers]
+    return [float(learning_rate or min(0.14 / math.sqrt(count), 0.03)) for count in inputs]
 
 
 def _check_options(key: Any, optimizer: Any, learning_rate: Any, sampler: Any) -> None:
@@ -184,7 +191,7 @@ class _Stage:
     layers: tuple[Layer, ...]
     batches: Batches
     epochs: int
-    rate: float | None  # The first rate of the default optimizer, if that is in use.
+    rates: list[float] | None  # Each layer's first rate, if the default optimizer is in use.
     key: jax.Array
 
     def train(self, folder: Path | None, log: _Log) -> bool:
@@ -220,10 +227,14 @@ class _Stage:
         self, state: TrainState, below: tuple[Layer, ...], watched: Any, epoch: int
     ) -> tuple[TrainState, Row]:
         steps, total, pending = 0, 0.0, 0.0
-        for chunk, count in self.batches.chunks(epoch):
+        # An accelerator would stop at every step to ask the host about a traced trip count. A CPU
+        # need not, and so compiles one program for whole and padded chunks alike.
+        traced = jax.default_backend() == "cpu"
+        for padded, count in self.batches.chunks(epoch):
+            chunk = padded if traced or count == len(padded) else padded[:count]
             rates = self._rates(epoch, steps + np.arange(len(chunk)))
             state, loss = self.trainer.run(
-                state, below, distribute(chunk, 1), rates, count, self.key
+                state, below, distribute(chunk, 1), rates, count if traced else None, self.key
             )
             # Waiting for the chunk before this one keeps the device busy and the queue short.
             steps, total, pending = steps + count, total + float(pending), loss
@@ -232,8 +243,8 @@ class _Stage:
         if not steps:
             raise ValueError(f"`data` gave no batches in epoch {epoch + 1}; it must start afresh.")
         row = self.trainer.measure(state.params, below, watched) | {"step": state.step}
-        if isinstance(state.chains[0], TemperingState):
-            row["swap_rates"] = [chains.swap_rate for chains in state.chains]
+        if rates := [c.swap_rate for c in state.chains if isinstance(c, TemperingState)]:
+            row["swap_rates"] = rates
         row = jax.tree.map(np.ndarray.tolist, fetch(row))
         row["loss"] = (total + float(pending)) / steps
         if not (row.pop("finite") and math.isfinite(row["loss"])):
@@ -245,26 +256,26 @@ class _Stage:
         return state, row
 
     def _rates(self, epoch: int, steps: np.ndarray) -> np.ndarray:
-        if self.rate is None:
-            return np.ones(len(steps), np.float32)
+        if self.rates is None:
+            return np.ones((len(steps), len(self.layers)), np.float32)
         # Without a length, the rate can fall only between epochs.
         within = steps / self.batches.steps if self.batches.steps else np.full(len(steps), 0.5)
         share = np.minimum((epoch + within) / self.epochs, 1)
-        return (self.rate * (1 + np.cos(np.pi * share)) / 2).astype(np.float32)
+        return np.outer((1 + np.cos(np.pi * share)) / 2, self.rates).astype(np.float32)
 
     def _publish(self, state: TrainState) -> None:
         for layer, params in zip(self.layers, fetch(state.params), strict=True):
             nnx.update(layer, jax.tree.map(place_like, params, params_of(layer)))
 
     def _settings(self, state: TrainState) -> dict[str, Any]:
-        default = f"Adam from {self.rate} down to 0 in {self.epochs} epochs"
+        default = f"Adam from {self.rates} down to 0 in {self.epochs} epochs"
         return {
             "model": [describe(layer) for layer in (*self.below, *self.layers)],
             "`coupling`": self.trainer.coupling,
             "`optimizer`": default
-            if self.rate
+            if self.rates
             else signature(self.trainer.optimizer, state.params),
-            "`sampler`": repr(self.trainer.sampler),
+            "`sampler`": repr(self.trainer.samplers),
             "`centering`": self.trainer.centering,
             "`key`": fetch(jax.random.key_data(self.key)).tolist(),
             "`batch_size`": self.batches.batch_size,

@@ -87,22 +87,29 @@ class Layer(nnx.Module):
         return _gibbs(self, key, self.as_visible(v), sweeps).reshape(np.shape(v))
 
     def sample(
-        self, key: jax.Array, count: int, *, sweeps: int = 1000, means: bool = False
+        self,
+        key: jax.Array,
+        count: int,
+        *,
+        sweeps: int = 1000,
+        anneal: bool | None = None,
+        means: bool = False,
     ) -> jax.Array:
-        """Generates examples from independent chains that have seen no data.
-
-        Each chain starts from the visible biases alone. The other parameters fade in over the
-        first half of the sweeps, which finds the modes more evenly than a cold start does.
+        """Generates examples from independent Gibbs chains that have seen no data.
 
         Args:
             key: The source of randomness.
             count: How many examples to make.
             sweeps: The length of each chain.
+            anneal: If true, the weights fade in over the first half of the sweeps, which finds
+                the modes in about their true shares. If false, chains start from uniformly random
+                hidden values and settle in a nearby mode. By default only binary layers anneal:
+                one mode of a trained multinary layer tends to hold nearly all its probability.
             means: Whether to return the last visible means, which look smoother than draws.
         """
         check_count("count", count)
         check_count("sweeps", sweeps)
-        return _sample(self, key, count, sweeps, means)
+        return _sample(self, key, count, sweeps, self.binary if anneal is None else anneal, means)
 
     def inpaint(
         self, key: jax.Array, v: ArrayLike, known: ArrayLike, *, sweeps: int = 200
@@ -126,6 +133,11 @@ class Layer(nnx.Module):
         `fit` does this for a new layer. Call it before a training loop of your own.
         """
         nnx.update(self, statistics(self, self.as_visible(v)))
+
+    @property
+    def binary(self) -> bool:
+        """Whether the units on both sides take two values."""
+        return self.visible.levels == self.hidden.levels == 2
 
     @property
     def visible_unit(self) -> Unit:
@@ -259,22 +271,30 @@ def _gibbs(layer: Layer, key: jax.Array, v: jax.Array, sweeps: int) -> jax.Array
     return jax.lax.scan(lambda v, key: (sweep(layer, key, v), None), v, keys)[0]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 4))
-def _sample(layer: Layer, key: jax.Array, count: int, sweeps: int, means: bool) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _sample(
+    layer: Layer, key: jax.Array, count: int, sweeps: int, anneal: bool, means: bool
+) -> jax.Array:
     layer = jax.lax.stop_gradient(layer)
     unit, base = layer.visible_unit, as_float(layer.visible_bias[...])
+    first, path, last = jax.random.split(key, 3)
 
     def step(t: jax.Array, y: jax.Array) -> jax.Array:
-        down, up = jax.random.split(jax.random.fold_in(key, t))
-        beta = jnp.minimum(2 * (t + 1) / sweeps, 1).astype(y.dtype)
+        down, up = jax.random.split(jax.random.fold_in(path, t))
+        beta = jnp.minimum(2 * (t + 1) / sweeps if anneal else 1, 1).astype(y.dtype)
         h = layer.hidden.sample(up, beta * layer.hidden_pre_activation(unit.sample(down, y)))
         return tempered(layer.visible_pre_activation(h), base, beta)
 
-    y = jax.lax.fori_loop(0, sweeps, step, jnp.broadcast_to(base, (count, *layer.visible_shape)))
-    return unit.mean(y) if means else unit.sample(jax.random.fold_in(key, sweeps), y)
+    if anneal:
+        y = jnp.broadcast_to(base, (count, *layer.visible_shape))
+    else:
+        h = jax.random.uniform(first, (count, *layer.hidden_shape), base.dtype)
+        y = layer.visible_pre_activation(h)
+    y = jax.lax.fori_loop(0, sweeps, step, y)
+    return unit.mean(y) if means else unit.sample(last, y)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=5)
 def _inpaint(
     model: Any, bottom: Layer, key: jax.Array, given: jax.Array, known: jax.Array, sweeps: int
 ) -> jax.Array:

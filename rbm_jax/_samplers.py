@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -48,13 +48,13 @@ class Sampler(abc.ABC):
 
     def init(self, model: Model, v: ArrayLike, key: jax.Array) -> tuple[Any, ...]:
         """Returns the first state, a pytree of arrays with one entry for each layer."""
-        return _init(self, model, as_batch(layers_of(model)[0], v, "v"), key)
+        return init_chains(*self._per_layer(model, v), key)
 
     def step(
         self, model: Model, v: ArrayLike, key: jax.Array, state: tuple[Any, ...]
     ) -> tuple[Any, tuple[Any, ...]]:
         """Returns the negative samples for the batch `v`, and the next state."""
-        negatives, state = _step(self, model, as_batch(layers_of(model)[0], v, "v"), key, state)
+        negatives, state = step_chains(*self._per_layer(model, v), key, state)
         return negatives if isinstance(model, Stack) else negatives[0], state
 
     @abc.abstractmethod
@@ -66,6 +66,10 @@ class Sampler(abc.ABC):
         self, layer: Layer, v: jax.Array, key: jax.Array, state: Any
     ) -> tuple[jax.Array, Any]:
         """One layer's negative samples and next state."""
+
+    def _per_layer(self, model: Model, v: ArrayLike) -> tuple[Any, Any, Any]:
+        layers = layers_of(model)
+        return (self,) * len(layers), layers, inputs_of(layers, as_batch(layers[0], v, "v"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,6 +177,30 @@ class ParallelTempering(Sampler):
         )
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def init_chains(
+    samplers: tuple[Sampler, ...], layers: Sequence[Layer], inputs: list[jax.Array], key: jax.Array
+) -> tuple[Any, ...]:
+    """The first state of each layer's sampler."""
+    each = zip(samplers, layers, inputs, jax.random.split(key, len(layers)), strict=True)
+    return tuple(sampler.init_layer(*arguments) for sampler, *arguments in each)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def step_chains(
+    samplers: tuple[Sampler, ...],
+    layers: Sequence[Layer],
+    inputs: list[jax.Array],
+    key: jax.Array,
+    state: tuple[Any, ...],
+) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
+    """Each layer's negative samples, and the next state of its sampler."""
+    layers, inputs = jax.lax.stop_gradient((layers, inputs))
+    each = zip(samplers, layers, inputs, jax.random.split(key, len(layers)), state, strict=True)
+    negatives, state = zip(*(sampler.step_layer(*rest) for sampler, *rest in each), strict=True)
+    return negatives, state
+
+
 def log_ratio(
     layer: Layer, v: jax.Array, x: jax.Array, base: jax.Array, old: jax.Array, new: jax.Array
 ) -> jax.Array:
@@ -205,23 +233,3 @@ def _repeat(
     if sweeps > 1:
         state, _ = jax.lax.scan(lambda s, key: (sweep(key, s)[1], None), state, keys[1:])
     return sweep(keys[0], state)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(sampler: Sampler, model: Model, v: jax.Array, key: jax.Array) -> tuple[Any, ...]:
-    layers = layers_of(model)
-    keys = jax.random.split(key, len(layers))
-    return tuple(map(sampler.init_layer, layers, inputs_of(layers, v), keys))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step(
-    sampler: Sampler, model: Model, v: jax.Array, key: jax.Array, state: tuple[Any, ...]
-) -> tuple[tuple[jax.Array, ...], tuple[Any, ...]]:
-    model, v = jax.lax.stop_gradient((model, v))
-    layers = layers_of(model)
-    keys = jax.random.split(key, len(layers))
-    negatives, state = zip(
-        *map(sampler.step_layer, layers, inputs_of(layers, v), keys, state), strict=True
-    )
-    return negatives, state

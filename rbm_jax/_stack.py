@@ -67,10 +67,12 @@ class Stack(nnx.Module):
         """Takes means up to layer number `depth` and down again, to the shape of `v`."""
         return self.decode(self(v, depth=depth), depth=depth).reshape(np.shape(v))
 
-    def sample(self, key: jax.Array, count: int, *, sweeps: int = 1000) -> jax.Array:
+    def sample(
+        self, key: jax.Array, count: int, *, sweeps: int = 1000, anneal: bool | None = None
+    ) -> jax.Array:
         """Generates examples: `Layer.sample` in the top layer, then means down."""
         *lower, top = self.layers
-        v = top.sample(key, count, sweeps=sweeps, means=True)
+        v = top.sample(key, count, sweeps=sweeps, anneal=anneal, means=True)
         if not lower:
             return v
         return self.decode(_reshape(v, top.visible_shape, lower[-1].hidden_shape), depth=len(lower))

@@ -13,7 +13,7 @@ from _lossax.trees import wide_dtype
 from rbm_jax._devices import split_rows
 from rbm_jax._layer import Layer, statistics
 from rbm_jax._loss import summed_loss
-from rbm_jax._samplers import Sampler
+from rbm_jax._samplers import Sampler, init_chains, step_chains
 from rbm_jax._stack import Stack, inputs_of
 from rbm_jax._units import as_float
 
@@ -76,7 +76,7 @@ class Trainer:
 
     graphs: tuple[nnx.GraphDef, ...]
     coupling: float
-    sampler: Sampler
+    samplers: tuple[Sampler, ...]
     optimizer: optax.GradientTransformation
     centering: bool
 
@@ -98,7 +98,7 @@ class Trainer:
         return TrainState(
             params=params,
             opt_state=self.optimizer.init(params),
-            chains=self.sampler.init(Stack(*layers), inputs[0], key),
+            chains=init_chains(self.samplers, layers, inputs, key),
             offsets=tuple(map(_batch_means, layers, inputs)),
             step=jnp.zeros((), jnp.int32),
         )
@@ -110,13 +110,12 @@ class Trainer:
         below: tuple[Layer, ...],
         batches: jax.Array,
         rates: jax.Array,
-        count: int,
+        count: int | None,
         key: jax.Array,
     ) -> tuple[TrainState, jax.Array]:
-        """Trains on the first `count` batches, and returns the sum of their losses too.
+        """Trains on the first `count` batches, or on all, and returns their summed loss too.
 
-        Each update is scaled by its entry in `rates`. The trip count is traced, so one
-        program serves chunks of every length.
+        `rates` scales the update of each step and layer.
         """
 
         def body(i: jax.Array, carry: tuple[TrainState, jax.Array]) -> tuple[TrainState, jax.Array]:
@@ -124,21 +123,22 @@ class Trainer:
             total = carry[1] + loss.astype(jnp.float32)
             return state._replace(step=state.step + jnp.isfinite(total)), total
 
-        return jax.lax.fori_loop(0, count, body, (state, jnp.zeros((), jnp.float32)))
+        stop = len(batches) if count is None else count
+        return jax.lax.fori_loop(0, stop, body, (state, jnp.zeros((), jnp.float32)))
 
     def step(
         self,
         state: TrainState,
         below: tuple[Layer, ...],
         v: jax.Array,
-        rate: jax.Array,
+        rates: jax.Array,
         key: jax.Array,
     ) -> tuple[TrainState, jax.Array]:
         """One update, and an estimate of the loss before it."""
         layers = self.layers(state.params)
         inputs = self._inputs(layers, below, v)
         key = jax.random.fold_in(key, state.step)
-        negatives, chains = self.sampler.step(Stack(*layers), inputs[0], key, state.chains)
+        negatives, chains = step_chains(self.samplers, layers, inputs, key, state.chains)
 
         def value_fn(params: tuple[Params, ...]) -> jax.Array:
             layers = self.layers(params)
@@ -155,7 +155,7 @@ class Trainer:
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             grads, state.opt_state, state.params, value_fn=value_fn
         )
-        updates = optax.tree.scale(rate, updates)
+        updates = tuple(map(optax.tree.scale, rates, updates))
         if self.centering:
             updates = tuple(map(uncentered_step, layers, offsets, updates))
         params = optax.apply_updates(state.params, updates)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _BLOCK = 2500
-_PASSES = 10
+_PASSES = 8
 
 
 class Machine(NamedTuple):

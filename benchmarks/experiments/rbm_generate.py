@@ -103,10 +103,11 @@ def _make(run: Run, settings: Settings, images: Images, folder: Path) -> dict[st
     test, depth = images.test_images, len(settings.channels)
     shallow = functools.partial(model.reconstruct, depth=depth)
     keys = jax.random.split(jax.random.key(run.seed), -(-len(test) // 500))
-    samples = [model.sample(key, min(500, len(test)), sweeps=settings.sweeps) for key in keys]
+    draw = functools.partial(model.sample, count=min(500, len(test)), sweeps=settings.sweeps)
     top_half = np.arange(images.shape[0])[:, None, None] < images.shape[0] // 2
     pictures = {
-        "samples": np.concatenate(samples)[: len(test)],
+        "samples": np.concatenate([draw(key) for key in keys])[: len(test)],
+        "annealed": np.concatenate([draw(key, anneal=True) for key in keys])[: len(test)],
         "shallow": _rbm.apply(shallow, test),
         "deep": _rbm.apply(model.reconstruct, test),
         "inpainted": model.inpaint(keys[0], pixels(test[:_COLUMNS]), top_half),
@@ -121,6 +122,7 @@ def _sets(images: Images, made: dict[str, Any]) -> dict[str, np.ndarray]:
         "reconstructions, convolutional layers": made["shallow"],
         "reconstructions, all layers": made["deep"],
         "samples": made["samples"],
+        "samples, annealed": made["annealed"],
     }
 
 
@@ -160,7 +162,7 @@ def _eyeglasses(images: Images, made: dict[str, Any], _: Path) -> list[dict[str,
         machine = _rbm_kernel.Machine(gamma=1.0, ridge=0.1)
         found = np.asarray(_rbm_kernel.predict(train, labels[chosen], queries, 2, machine)) == 1
         rows.append({"pictures": name, "found in": 100 * found.mean()})
-        if name != "samples":
+        if not name.startswith("samples"):
             rows[-1]["of faces with glasses"] = 100 * found[worn].mean()
             rows[-1]["of faces without"] = 100 * found[~worn].mean()
     return rows
@@ -180,7 +182,7 @@ def _draw(run: Run, settings: Settings, name: str, images: Images, made: dict[st
     with run.report.figure(f"{name}-rows", f"{name}: none is picked by hand.", size=(9, 4.9)) as ax:
         _rbm.draw(ax, np.concatenate([row[:_COLUMNS] for row in rows.values()]), _COLUMNS, [*rows])
     caption = (
-        f"{name}: the first samples, after {settings.sweeps} sweeps of the top layer from no data."
+        f"{name}: the first samples, after {settings.sweeps} sweeps of the top layer from a random state."
     )
     with run.report.figure(f"{name}-samples", caption, size=(7.2, 3.7)) as ax:
         _rbm.draw(ax, made["samples"][: 6 * _COLUMNS], _COLUMNS)

@@ -46,6 +46,7 @@ def test_eyeglasses_that_a_reconstruction_loses_are_counted():
     worn[labels == 1, 1] = 255
     images = data.Images(worn[:40], labels[:40], worn[40:], labels[40:], 2)
     made = {"shallow": worn[40:], "deep": faces[40:], "samples": worn[40:48:2]}
+    made["annealed"] = faces[:2]
     rows = rbm_generate._eyeglasses(images, made, None)
-    assert [row["found in"] for row in rows] == [25, 25, 25, 0, 50]
+    assert [row["found in"] for row in rows] == [25, 25, 25, 0, 50, 0]
     assert [row["of faces with glasses"] for row in rows[1:4]] == [100, 100, 0]

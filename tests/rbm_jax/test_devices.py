@@ -100,12 +100,14 @@ def test_fit_really_splits_the_chains(monkeypatch):
 def test_steps_lower_for_tpu_and_cuda_without_callbacks_or_float64():
     model = stack()
     top, graphs = model.layers[1], tuple(map(nnx.graphdef, model.layers))
-    trainer = Trainer(graphs, 0.5, rbm_jax.PersistentChains(), optax.adam(1.0), centering=True)
+    trainer = Trainer(
+        graphs, 0.5, (rbm_jax.PersistentChains(),) * 2, optax.adam(1.0), centering=True
+    )
 
     def work(v):
         state = trainer.init(tuple(map(params_of, model.layers)), (), v, 8, KEY)
-        trained = trainer.run(state, (), v[None], v[0], 1, KEY)
-        annealed = rbm_jax._annealing._block(top, KEY, v[:, :8], v[0, :8], v[0], 0, 5)
+        trained = trainer.run(state, (), v[None], v[:1, :2], None, KEY)
+        annealed = rbm_jax._annealing._block(top, KEY, v[:, :8], v[0, :8], v[0], 0)
         return jax.tree.leaves((trained, annealed, gradient(model, v), model.sample(KEY, 2)))
 
     text = jax.export.export(jax.jit(work), platforms=["tpu", "cuda"])(DATA).mlir_module()

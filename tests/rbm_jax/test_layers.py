@@ -26,9 +26,17 @@ def test_each_sweep_has_fresh_noise_and_a_seed_repeats_them():
     np.testing.assert_array_equal(draws, sequence())
 
 
-def test_samples_follow_the_model():
+@pytest.mark.parametrize("anneal", [False, True])
+def test_samples_follow_the_model(anneal):
     rbm = dense(3, 2, Multinary(2))
-    assert Enumeration(rbm).p_value(rbm.sample(KEY, 5000, sweeps=60)) > 1e-3
+    assert Enumeration(rbm).p_value(rbm.sample(KEY, 5000, sweeps=60, anneal=anneal)) > 1e-3
+
+
+def test_a_multinary_layer_is_sampled_from_more_than_its_heaviest_mode():
+    rbm = dense(1, 1, Multinary(), Multinary(), scale=0)
+    rbm.kernel[...] = jnp.full((1, 1), 10.0)
+    rbm.visible_bias[...], rbm.hidden_bias[...] = jnp.full(1, -4.0), jnp.full(1, -5.0)
+    assert 0.3 < np.mean(rbm.sample(KEY, 500, sweeps=50) > 0.5) < 0.8
 
 
 def test_inpainting_follows_the_conditional_distribution():
