@@ -8,6 +8,7 @@ from kbfgs_jax._layouts import Layout
 from kbfgs_jax._paper_2020 import kbfgs_2020
 from kbfgs_jax._paper_2021 import kbfgs_2021
 from kbfgs_jax._passes import differentiate
+from kbfgs_jax._tuning import Trial, Tuning, tune
 from kbfgs_jax._warm_start import warm_start
 
 __all__ = [
@@ -15,6 +16,8 @@ __all__ = [
     "KBFGSState",
     "Layout",
     "Treatment",
+    "Trial",
+    "Tuning",
     "describe",
     "differentiate",
     "factor_shardings",
@@ -23,5 +26,6 @@ __all__ = [
     "kbfgs_2020",
     "kbfgs_2021",
     "scale_by_kbfgs",
+    "tune",
     "warm_start",
 ]

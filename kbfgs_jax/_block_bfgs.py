@@ -1,16 +1,18 @@
 """BFGS with a block of pairs at a time. Pairs are rows: (stack, pairs, size)."""
 
 import functools
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from kbfgs_jax._bfgs import divide
-from kbfgs_jax._factors import EXACT, Dense, Limited, all_finite, choose
+from kbfgs_jax._bfgs import Pair
+from kbfgs_jax._factors import EXACT, Dense, Limited, choose
 
-Updatable = TypeVar("Updatable", Dense, Limited)
+Updatable: TypeAlias = Dense | Limited
 
 _JITTER = 3e-3  # Pairs that are nearly dependent would otherwise magnify rounding.
 
@@ -18,34 +20,25 @@ product = functools.partial(jnp.matmul, precision=EXACT)
 
 
 def orthonormalizer(gram: jax.Array, jitter: float) -> jax.Array:
-    """Returns the lower triangular T of Gram-Schmidt, for which T ``gram`` Tᵀ = I.
+    """Returns the lower triangular T of Gram-Schmidt, for which T `gram` Tᵀ = I.
 
-    The diagonal is first raised by the share ``jitter``. So a row that depends on earlier ones
+    The diagonal is first raised by the share `jitter`. So a row that depends on earlier ones
     fades out, instead of failing the factorization.
     """
-    eye = jnp.broadcast_to(jnp.eye(gram.shape[-1], dtype=gram.dtype), gram.shape)
-    squares = jnp.diagonal(gram, axis1=1, axis2=2)
-    scale = divide(squares > 0, jnp.sqrt(jnp.abs(squares)))
-    lower = lax.linalg.cholesky(gram * scale[:, None] * scale[..., None] + jitter * eye)
-    return lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True) * scale[:, None]
+    eye = np.eye(gram.shape[-1], dtype=gram.dtype)[None]
+    squares = (gram * eye).sum(axis=1, keepdims=True)
+    scale = jnp.where(squares > 0, lax.rsqrt(squares), 0)
+    lower = lax.linalg.cholesky(gram * scale * scale.mT + jitter * eye, symmetrize_input=False)
+    return lax.linalg.triangular_solve(lower, scale * eye, left_side=True, lower=True)
 
 
-def update(factor: Updatable, s: jax.Array, y: jax.Array) -> tuple[Updatable, jax.Array]:
-    """Returns the factor that maps every y to its s, and whether each update was accepted.
-
-    S Yᵀ must be symmetric, as it is when y is a Hessian's action on s. The pairs are first mixed
-    so that S Yᵀ = I. The update is then (I − SᵀY) H (I − YᵀS) + SᵀS, which is positive
-    semi-definite whatever the pairs, and equals BFGS on those pairs one after another.
-    """
-    mix = orthonormalizer(product(s, y.mT), _JITTER)
-    s, y = product(mix, s), product(mix, y)
-    accept = all_finite(s, y) & (s != 0).any(axis=(1, 2))
-    s, y = choose(accept, (s, y), (jnp.zeros_like(s), jnp.zeros_like(y)))
+def _apply(factor: Updatable, s: jax.Array, y: jax.Array, accept: jax.Array) -> Updatable:
+    """Returns (I − SᵀY) H (I − YᵀS) + SᵀS, where S and Y are zero unless accepted."""
     if isinstance(factor, Dense):
         u = factor.times(y)
         z = (product(product(y, u.mT), s) + s) / 2 - u
         change = product(jnp.concatenate([s, z], axis=1).mT, jnp.concatenate([z, s], axis=1))
-        return Dense(factor.matrix + change), accept
+        return Dense(factor.matrix + change)
     push = lambda rows, new: jnp.concatenate([rows[:, new.shape[1] :], new], axis=1)
     pushed = Limited(
         factor.scale,
@@ -53,4 +46,25 @@ def update(factor: Updatable, s: jax.Array, y: jax.Array) -> tuple[Updatable, ja
         push(factor.changes, y),
         push(factor.curvatures, jnp.ones(s.shape[:2], s.dtype)),
     )
-    return choose(accept, pushed, factor), accept
+    return choose(accept, pushed, factor)
+
+
+def update(
+    factors: Sequence[Updatable], pairs: Sequence[Pair]
+) -> tuple[list[Updatable], jax.Array]:
+    """Returns factors that map every y to its s, and flags (factors, stack) for those updated.
+
+    S Yᵀ must be symmetric, as it is when y is a Hessian's action on s. The pairs are first mixed
+    so that S Yᵀ = I, in one factorization for all the factors. The update then equals BFGS on
+    those pairs one after another, and is positive semi-definite whatever they are.
+    """
+    # Any entry of a pair that is not finite reaches its Gram matrix, and so the mixture.
+    grams = jnp.concatenate([product(s, y.mT) for s, y in pairs])
+    mixes = orthonormalizer(grams, _JITTER).reshape(len(pairs), -1, *grams.shape[1:])
+    sizes = jnp.abs(mixes).sum(axis=(2, 3))
+    accepted = (sizes > 0) & (sizes < jnp.inf)
+    updated = []
+    for factor, pair, mix, accept in zip(factors, pairs, mixes, accepted, strict=True):
+        s, y = (jnp.where(accept[:, None, None], product(mix, x), 0) for x in pair)
+        updated.append(_apply(factor, s, y, accept))
+    return updated, accepted

@@ -21,6 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 Layouts: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
 _NOT_KERNELS = re.compile(r"bias|scale|b_?\d*")
+_EMBEDDINGS = re.compile(r"(?<![a-z])(emb|wte|wpe)", re.IGNORECASE)
 _KERNEL_PREFIX = re.compile(r"^(kernel|weights?|w)(?=$|_|\d)")
 
 
@@ -185,6 +186,17 @@ def _guess(path: Path, shapes: dict[Path, Shape], bias: Shape | None) -> list[La
     return sorted(dict.fromkeys(depthwise + layouts), key=lambda layout: -layout.sizes(shape)[0])
 
 
+def _room(path: Path, shape: Shape, bias: Shape | None, layout: Layout) -> tuple[BlockShape, int]:
+    """Returns the shape and the number of the blocks that a leaf needs in some layout."""
+    stack, inputs, outputs = layout.sizes(shape)
+    name = path[-1] if path else ""
+    table = bias is None and name != "kernel" and layout.input_axes == (0,)
+    lookup = name == "embedding" or (table and bool(_EMBEDDINGS.search("/".join(path[-2:]))))
+    # Under Flax's names a bias is a sibling. Elsewhere it could be anywhere in the tree.
+    biased = bias is not None or not (lookup or name == "kernel")
+    return BlockShape(_padded(inputs + biased), _padded(outputs), lookup), stack
+
+
 def _check(layout: object, path: Path, shape: Shape) -> Layout:
     if isinstance(layout, Layout) and layout.input_axes and layout.output_axes:
         axes = [*layout.input_axes, *layout.output_axes]
@@ -226,19 +238,12 @@ def reserve(
         candidates = (
             [_check(given[path], path, shape)] if path in given else _guess(path, shapes, bias)
         )
-        # Under Flax's names a bias is a sibling. Elsewhere it could be anywhere in the tree.
-        biased = bias is not None or path[-1:] not in (("kernel",), ("embedding",))
-        sized = {}
-        for layout in candidates if wanted else []:
-            stack, inputs, outputs = layout.sizes(shape)
-            block = BlockShape(
-                _padded(inputs + biased), _padded(outputs), path[-1:] == ("embedding",)
-            )
-            sized[layout] = block, stack
+        first_free = lambda block: counts.get(block, 0)
+        rooms = {layout: _room(path, shape, bias, layout) for layout in candidates if wanted}
         options.append(
             [
-                Option(layout, block, range(counts.get(block, 0), counts.get(block, 0) + stack))
-                for layout, (block, stack) in sized.items()
+                Option(layout, block, range(first_free(block), first_free(block) + stack))
+                for layout, (block, stack) in rooms.items()
             ]
         )
         for option in options[-1]:  # Options of one leaf with one shape share their room.

@@ -1,11 +1,13 @@
 """A loss function seen as stacks of layers: what a recipe works with in one step."""
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from _lossax.trees import Mask, PyTree, path_parts, resolve_mask, wide_dtype
 from kbfgs_jax import _layers, _layouts, _passes, _sharding
@@ -13,6 +15,7 @@ from kbfgs_jax._layers import Layer
 from kbfgs_jax._layouts import BlockShape, Layouts
 from kbfgs_jax._passes import RecordedLoss, ValueFn, floating
 from kbfgs_jax._sharding import AxisName, Replicas
+from kbfgs_jax._stacks import pad_to, unstack
 from kbfgs_jax._statistics import LayerProbe, Probe
 
 
@@ -89,24 +92,25 @@ class Network(Reservation):
             if layer.bias is not None:
                 row = leaves[layer.bias].reshape(len(matrices), 1, -1).astype(self.dtype)
                 matrices = jnp.concatenate([matrices, row], axis=1)
-            spare = np.subtract(layer.option.block[:2], matrices.shape[1:])
-            return jnp.pad(matrices, [(0, 0), (0, spare[0]), (0, spare[1])])
+            return pad_to(matrices, *layer.option.block[:2])
 
         return {name: jnp.concatenate([*map(block, stack)]) for name, stack in self._stacks.items()}
+
+    def _from_block(self, layer: Layer, block: jax.Array) -> Iterator[tuple[int, jax.Array]]:
+        kernel, bias, option, (stack, inputs, outputs), _ = layer
+        rows = lambda start, stop: lax.slice(block, (0, start, 0), (stack, stop, outputs))
+        yield kernel, option.layout.from_matrices(rows(0, inputs), self.shapes[kernel])
+        if bias is not None:
+            yield bias, rows(inputs, inputs + 1).reshape(self.shapes[bias])
 
     def from_blocks(self, blocks: dict[str, jax.Array], others: PyTree) -> PyTree:
         """Undoes `to_blocks`. Leaves outside any layer come from `others`, as do the dtypes."""
         leaves = jax.tree.leaves(others)
         for name, layers in self._stacks.items():
-            start = 0
-            for kernel, bias, option, (stack, inputs, outputs), _ in layers:
-                block = blocks[name][start : start + stack, :, :outputs]
-                matrices = option.layout.from_matrices(block[:, :inputs], self.shapes[kernel])
-                leaves[kernel] = matrices.astype(leaves[kernel].dtype)
-                if bias is not None:
-                    row = block[:, inputs].reshape(self.shapes[bias])
-                    leaves[bias] = row.astype(leaves[bias].dtype)
-                start += stack
+            parts = unstack(blocks[name], [layer.sizes[0] for layer in layers])
+            for layer, block in zip(layers, parts, strict=True):
+                for leaf, value in self._from_block(layer, block):
+                    leaves[leaf] = value.astype(leaves[leaf].dtype)
         return jax.tree.unflatten(jax.tree.structure(others), leaves)
 
     def _pass(self, leaves: list[jax.Array], recorded: RecordedLoss | None) -> tuple:

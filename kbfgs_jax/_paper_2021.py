@@ -96,7 +96,8 @@ def kbfgs_2021(
         (1, 5, 8)
 
     References:
-        Ren, Bahamou and Goldfarb, [Kronecker-factored Quasi-Newton Methods for Deep Learning](https://arxiv.org/abs/2102.06737), 2021.
+        Ren, Bahamou and Goldfarb, [Kronecker-factored Quasi-Newton Methods for Deep
+        Learning](https://arxiv.org/abs/2102.06737), 2021.
     """
     _published.check_options(learning_rate, damping, memory)
     checks.check_number(

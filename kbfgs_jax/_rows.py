@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kbfgs_jax._sharding import Replicas
+from kbfgs_jax._stacks import pad_to
 from kbfgs_jax._tracing import Site
 
 
@@ -34,11 +35,9 @@ def every(wanted: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None
 def _gather(values: jax.Array, sources: np.ndarray, axis: int) -> jax.Array:
     """Takes along an axis by static indices, with zeros at -1."""
     size, length = values.shape[axis], sources.shape[axis]
-    padding = [(0, 0)] * values.ndim
-    padding[axis] = 0, max(length - size, 0)
     plain = np.where(np.arange(length) < size, np.arange(length), -1)
     if length >= size and (np.moveaxis(sources, axis, -1) == plain).all():
-        return jnp.pad(values, padding)
+        return pad_to(values, length, *values.shape[axis + 1 :])
     sources = np.where(sources < 0, size, sources)
     return jnp.take_along_axis(values, sources, axis, mode="fill", fill_value=0)
 

@@ -90,7 +90,7 @@ def untyped(
 
 
 def typed(fn: Callable[..., PyTree], mesh: AbstractMesh, like: PyTree) -> Callable[..., PyTree]:
-    """Inside `untyped`, gives `fn` the explicit axes back, and arguments sharded as `like`."""
+    """Inside `untyped`, gives `fn` back the explicit axes and the shardings of `like`."""
     if not mesh.explicit_axes:
         return fn
     return jax.sharding.explicit_axes(fn, axes=mesh.explicit_axes, in_sharding=_specs(like))

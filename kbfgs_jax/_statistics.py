@@ -21,6 +21,7 @@ from kbfgs_jax._layers import Layer, Placement
 from kbfgs_jax._layouts import BlockShape
 from kbfgs_jax._passes import Reading
 from kbfgs_jax._sharding import Replicas
+from kbfgs_jax._stacks import pad_to, unstack
 from kbfgs_jax._tracing import Site
 
 
@@ -230,8 +231,7 @@ class Probe:
         self.outputs = column([layer.outputs for layer in layers])
 
     def _join(self, parts: Sequence[jax.Array], size: int) -> jax.Array:
-        padded = [jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])]) for x in parts]
-        return self._replicas.average(jnp.concatenate(padded))
+        return self._replicas.average(jnp.concatenate([pad_to(part, size) for part in parts]))
 
     def _mean(self, power: int) -> jax.Array:
         zeros = lambda count: self._replicas.local(
@@ -248,7 +248,7 @@ class Probe:
 
     def action(self, vectors: jax.Array) -> jax.Array:
         """Returns A v without forming A, for vectors of shape (stack, inputs)."""
-        parts = jnp.split(self._replicas.local(vectors), np.cumsum(self._counts)[:-1])
+        parts = unstack(self._replicas.local(vectors), self._counts)
         actions = [layer.action(part) for layer, part in zip(self._layers, parts, strict=True)]
         return self.positions * self._join(actions, self._block.inputs)
 
@@ -258,7 +258,7 @@ class Probe:
 
     def _stack_rows(self, parts: Sequence[Rows]) -> Rows:
         most = max(part.local.shape[1] for part in parts)
-        padded = [jnp.pad(x, [(0, 0), (0, most - x.shape[1]), (0, 0)]) for x, _, _ in parts]
+        padded = [pad_to(part.local, most, part.local.shape[2]) for part in parts]
         counts = np.concatenate([part.count for part in parts])
         return Rows(jnp.concatenate(padded), counts, self._replicas)
 

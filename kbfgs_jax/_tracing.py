@@ -117,7 +117,7 @@ class Trace:
     def run(
         self, leaves: Sequence[jax.Array], nudges: dict[Site, jax.Array]
     ) -> tuple[tuple, dict[Site, Tap]]:
-        """Returns the results with a nudge added to each site's result, at every turn of its loops."""
+        """Returns the results and the taps. A nudge is zeros for every turn of a site's loops."""
         numbers = {site: number for number, site in enumerate(nudges)}
         results, taps = _listen(
             self._program, self._plan, leaves, numbers, dict(enumerate(nudges.values()))

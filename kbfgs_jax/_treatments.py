@@ -48,7 +48,7 @@ def fallback(network: Network, leaf: int) -> Fallback:
     if not network.selected[leaf]:
         return Fallback("left out by `mask`", False)
     if not (uses or readers or leaf in trace.hidden):
-        return Fallback("no operation of the loss reads it", False)
+        return Fallback("the loss has no gradient by it", False)
     if len(shape) < 2 or not (uses or network.options[leaf]):
         return Fallback("neither a kernel nor the bias of one", False)
     if leaf in trace.hidden:

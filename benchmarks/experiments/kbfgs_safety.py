@@ -82,7 +82,7 @@ _TRIALS = {
 def _sweep(task: Task, name: str, batch_size: int, steps: int, **options: bool) -> Any:
     optimizer, trials = _TRIALS[name]
     trials = [trial | {"steps": steps} for trial in trials]
-    return sweep(task, optimizer, trials, batch_size, steps, **options)
+    return sweep(task, optimizer, trials, batch_size, **options)
 
 
 def _row(run: Run, name: str, task: Task, batch_size: int, steps: int) -> dict[str, Any]:

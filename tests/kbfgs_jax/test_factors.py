@@ -125,3 +125,15 @@ def test_preconditioning_is_the_kronecker_product():
         np.testing.assert_allclose(
             np.ravel(jax.jit(precondition)(inputs, block, outputs)), expected, atol=1e-5
         )
+
+
+def test_factor_products_keep_full_precision_where_the_default_is_lower():
+    def work(s):
+        inputs = Dense.inverse(s[..., None] * s[:, None], ONE).update(s, s)[0]
+        return precondition(inputs, inputs.matrix, FORMS["limited"](ONE).update(s, s)[0])
+
+    with jax.default_matmul_precision("bfloat16"):
+        lines = jax.jit(work).lower(normal(1, SIZE)).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line]
+    assert products
+    assert all("[HIGHEST, HIGHEST]" in line for line in products)

@@ -47,25 +47,71 @@ KINDS = {
     "leading axes": ((5, 3), LAST(2), lambda k: normal(BATCH, 2, 3, 5) @ k),
     "kernel on the left": ((3, 5), Layout((1,), (0,)), lambda k: jax.vmap(lambda x: k @ x)(X)),
     "transposed": ((3, 5), Layout((1,), (0,)), lambda k: X @ k.T),
-    "heads out": ((5, 2, 3), Layout((0,), (1, 2)), lambda k: jnp.einsum("bi,ihd->bhd", X, k).reshape(BATCH, 6)),
-    "heads in": ((2, 3, 4), LAST(3), lambda k: jnp.einsum("btdh,hdo->bto", normal(BATCH, 2, 3, 2), k)),
-    "reshaped": ((5, 6), LAST(2), lambda k: jnp.einsum("bi,ihd->bhd", X, k.reshape(5, 2, 3)).reshape(BATCH, 6)),
+    "heads out": (
+        (5, 2, 3),
+        Layout((0,), (1, 2)),
+        lambda k: jnp.einsum("bi,ihd->bhd", X, k).reshape(BATCH, 6),
+    ),
+    "heads in": (
+        (2, 3, 4),
+        LAST(3),
+        lambda k: jnp.einsum("btdh,hdo->bto", normal(BATCH, 2, 3, 2), k),
+    ),
+    "reshaped": (
+        (5, 6),
+        LAST(2),
+        lambda k: jnp.einsum("bi,ihd->bhd", X, k.reshape(5, 2, 3)).reshape(BATCH, 6),
+    ),
     "concatenated": ((5, 3), LAST(2), lambda k: (X @ jnp.concatenate([normal(5, 2), k], 1))[:, 2:]),
-    "concatenated inputs": ((3, 2), LAST(2), lambda k: X @ jnp.concatenate([k[::-1], normal(2, 2)])),
-    "split": ((5, 4), LAST(2), lambda k: jnp.concatenate([X @ part for part in jnp.split(k, 2, 1)], 1)),
+    "concatenated inputs": (
+        (3, 2),
+        LAST(2),
+        lambda k: X @ jnp.concatenate([k[::-1], normal(2, 2)]),
+    ),
+    "split": (
+        (5, 4),
+        LAST(2),
+        lambda k: jnp.concatenate([X @ part for part in jnp.split(k, 2, 1)], 1),
+    ),
     "shifted": ((5, 3), LAST(2), lambda k: X @ (k + lax.stop_gradient(jnp.sign(k) - k))),
-    "called twice": ((5, 3), LAST(2), lambda k: jnp.stack([X @ k, normal(BATCH, 5, seed=1) @ k], 1)),
+    "called twice": (
+        (5, 3),
+        LAST(2),
+        lambda k: jnp.stack([X @ k, normal(BATCH, 5, seed=1) @ k], 1),
+    ),
     "scan": ((5, 3), LAST(2), recurrent),
     "jit and remat": ((5, 3), LAST(2), jax.checkpoint(jax.jit(lambda k: X @ k))),
     "custom derivative": ((5, 3), LAST(2), lambda k: custom_product(X, k)),
     "embedding": ((6, 3), LAST(2), lambda k: jnp.take(k, TOKENS, axis=0)),
     "mapped embedding": ((6, 3), LAST(2), lambda k: jax.vmap(jax.vmap(lambda t: k[t]))(TOKENS)),
-    "1-D causal": ((3, 2, 3), LAST(3), convolution((BATCH, 6, 2), ("NWC", "WIO", "NWC"), (1,), [(2, 0)])),
-    "even kernel, stride": ((2, 4, 2, 3), LAST(4), convolution((BATCH, 5, 6, 2), NHWC, (2, 1), "SAME")),
-    "dilated, cropped": ((2, 2, 2, 3), LAST(4), convolution((BATCH, 7, 6, 2), NHWC, (1, 2), [(-1, 1), (0, 2)], rhs_dilation=(2, 3))),
-    "3-D, channels first": ((3, 2, 2, 1, 2), Layout((1, 2, 3, 4), (0,)), convolution((BATCH, 2, 3, 2, 3), ("NCDHW", "OIDHW", "NCDHW"), (1, 1, 1), "VALID")),
-    "transposed convolution": ((3, 2, 3, 2), Layout((0, 1, 3), (2,)), lambda k: lax.conv_transpose(normal(BATCH, 2, 3, 2), k, (2, 2), "SAME", transpose_kernel=True)),
-}  # fmt: skip
+    "1-D causal": (
+        (3, 2, 3),
+        LAST(3),
+        convolution((BATCH, 6, 2), ("NWC", "WIO", "NWC"), (1,), [(2, 0)]),
+    ),
+    "even kernel, stride": (
+        (2, 4, 2, 3),
+        LAST(4),
+        convolution((BATCH, 5, 6, 2), NHWC, (2, 1), "SAME"),
+    ),
+    "dilated, cropped": (
+        (2, 2, 2, 3),
+        LAST(4),
+        convolution((BATCH, 7, 6, 2), NHWC, (1, 2), [(-1, 1), (0, 2)], rhs_dilation=(2, 3)),
+    ),
+    "3-D, channels first": (
+        (3, 2, 2, 1, 2),
+        Layout((1, 2, 3, 4), (0,)),
+        convolution((BATCH, 2, 3, 2, 3), ("NCDHW", "OIDHW", "NCDHW"), (1, 1, 1), "VALID"),
+    ),
+    "transposed convolution": (
+        (3, 2, 3, 2),
+        Layout((0, 1, 3), (2,)),
+        lambda k: lax.conv_transpose(
+            normal(BATCH, 2, 3, 2), k, (2, 2), "SAME", transpose_kernel=True
+        ),
+    ),
+}
 
 
 def measure(loss, params, layout):

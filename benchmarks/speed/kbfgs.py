@@ -1,0 +1,151 @@
+"""K-BFGS: a training step, its compilation, and the functions that prepare a run."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import kbfgs_jax
+
+from .. import models, tasks
+from ..experiments._kbfgs_optimizers import muon
+from ..timing import Timing
+from ._bench import Bench
+
+_STEPS = 20  # In one timed call, so that it averages over each method's update period.
+_METHODS: dict[str, Callable[[], optax.GradientTransformationExtraArgs]] = {
+    "kbfgs": kbfgs_jax.kbfgs,
+    "kbfgs, memory=32": lambda: kbfgs_jax.kbfgs(memory=32),
+    "kbfgs_2020": lambda: kbfgs_jax.kbfgs_2020(1e-3, 1.0),
+    "kbfgs_2021, update_period=10": lambda: kbfgs_jax.kbfgs_2021(1e-3, 1.0, update_period=10),
+}
+
+
+def _problem(model: Any, inputs: np.ndarray, classes: int) -> tuple[Callable, Any, tuple]:
+    """Returns a classifier's loss, its parameters and a batch."""
+    shape = inputs.shape if inputs.dtype.kind == "i" else len(inputs)
+    batch = jax.device_put((inputs, np.random.default_rng(0).integers(classes, size=shape)))
+    variables = jax.jit(model.init)(jax.random.key(0), batch[0])
+
+    def loss(params: Any, batch: tuple) -> jax.Array:
+        given = variables | {"params": params}
+        logits, _ = model.apply(given, batch[0], True, mutable=["batch_stats"])
+        return tasks.cross_entropy(logits, batch[1])
+
+    return loss, variables["params"], batch
+
+
+def _normal(*shape: int) -> np.ndarray:
+    return np.random.default_rng(1).normal(size=shape).astype(np.float32)
+
+
+def _mlp(width: int, depth: int, batch_size: int) -> tuple[Callable, Any, tuple]:
+    model = models.MLP((width,) * (depth - 1), 10, batch_norm=False)
+    return _problem(model, _normal(batch_size, width), 10)
+
+
+def _step(tx: Any, loss: Callable, carry: tuple, batch: tuple) -> tuple:
+    params, state = carry
+    value_fn = lambda p: loss(p, batch)
+    tx = optax.with_extra_args_support(tx)
+    updates, state = tx.update(jax.grad(value_fn)(params), state, params, value_fn=value_fn)
+    return optax.apply_updates(params, updates), state
+
+
+def _time(bench: Bench, tx: Any, problem: tuple, jit: bool = True) -> Timing:
+    loss, params, batch = problem
+    step: Callable = functools.partial(_step, tx, loss)
+    step = jax.jit(step, donate_argnums=0) if jit else step
+    count = bench.pick(1, _STEPS, _STEPS)
+    steps = lambda carry: functools.reduce(step, itertools.repeat(batch, count), carry)
+    timing = bench.time_steps(steps, jax.jit(lambda p: (p, tx.init(p)))(params), seconds=0.3)
+    return timing._replace(
+        **{k: getattr(timing, k) / count for k in ("median", "lowest", "highest")}
+    )
+
+
+def _compare(
+    bench: Bench, work: str, problem: tuple, methods: tuple[str, ...] = ("kbfgs",)
+) -> None:
+    peers = {"Adam": optax.adam(1e-3)} | bench.pick({}, *[{"Muon": muon(1e-2)}] * 2)
+    others = {name: _time(bench, tx, problem) for name, tx in peers.items()}
+    for name in methods:
+        bench.row(f"{name}: step of {work}", _time(bench, _METHODS[name](), problem), others)
+
+
+def dense(bench: Bench) -> None:
+    width, batch_size = bench.pick((4, 8), (384, 512), (832, 1104))
+    problem = _mlp(width, bench.pick(1, 5, 5), batch_size)
+    methods = bench.pick(("kbfgs_2020",), tuple(_METHODS), tuple(_METHODS))
+    _compare(bench, f"an MLP {width} wide, batch {batch_size}", problem, methods)
+
+
+def convolution(bench: Bench) -> None:
+    channels, batch_size = bench.pick(((2,), 4), ((24, 48, 96), 96), ((52, 104, 208), 208))
+    problem = _problem(models.CNN(channels, 10), _normal(batch_size, 28, 28, 3), 10)
+    methods = bench.pick(("kbfgs",), *[("kbfgs", "kbfgs_2021, update_period=10")] * 2)
+    _compare(bench, f"a CNN of {channels} channels, batch {batch_size}", problem, methods)
+
+
+def attention(bench: Bench) -> None:
+    width, layers, batch_size = bench.pick((4, 0, 2), (96, 2, 16), (208, 2, 36))
+    tokens = np.random.default_rng(1).integers(300, size=(batch_size, 48), dtype=np.int32)
+    problem = _problem(models.Transformer(300, width, layers), tokens, 300)
+    _compare(bench, f"a transformer {width} wide, {tokens.size} tokens", problem)
+
+
+def eager(bench: Bench) -> None:
+    width, batch_size = bench.pick((2, 2), (384, 512), (832, 1104))
+    problem = _mlp(width, bench.pick(1, 5, 5), batch_size)
+    ours, adam = (
+        _time(bench, tx, problem, jit=False) for tx in (kbfgs_jax.kbfgs(), optax.adam(1e-3))
+    )
+    bench.row(f"kbfgs: step of an MLP {width} wide, without jit", ours, {"Adam": adam})
+
+
+def compilation(bench: Bench) -> None:
+    depth = bench.pick(1, 48, 480)
+    loss, params, batch = _mlp(64, depth, 32)
+
+    def compile_time(tx: Any) -> Timing:
+        carry, started = (params, jax.eval_shape(tx.init, params)), time.perf_counter()
+        jax.jit(functools.partial(_step, tx, loss)).lower(carry, batch).compile()
+        seconds = time.perf_counter() - started
+        return Timing(
+            median=seconds, lowest=seconds, highest=seconds, first=seconds, peak_bytes=None
+        )
+
+    compile_time(optax.sgd(0.1))  # Fills JAX's own caches, which would favour whoever ran later.
+    adam = {"Adam": compile_time(optax.adam(1e-3))}
+    for name in bench.pick(("kbfgs",), tuple(_METHODS), ("kbfgs",)):
+        bench.row(f"{name}: trace and compile {depth} layers", compile_time(_METHODS[name]()), adam)
+
+
+def preparation(bench: Bench) -> None:
+    depth, batches = bench.pick((1, 1), (12, 10), (120, 10))
+    loss, params, batch = _mlp(bench.pick(2, 96, 96), depth, 128)
+    value_fn, tx = lambda p: loss(p, batch), kbfgs_jax.kbfgs_2020(0.3, 0.3)
+    calls = {
+        "describe": lambda: kbfgs_jax.describe(value_fn, params).state_bytes,
+        "find_layouts": lambda: kbfgs_jax.find_layouts(value_fn, params),
+        f"warm_start from {batches} batches": lambda: kbfgs_jax.warm_start(
+            tx, params, [value_fn] * batches
+        ),
+    }
+    for name, call in calls.items():
+        bench.row(f"{name}: {depth} layers", bench.time(call, seconds=0.3))
+
+
+CASES = {
+    "dense": dense,
+    "convolution": convolution,
+    "attention": attention,
+    "eager": eager,
+    "compilation": compilation,
+    "preparation": preparation,
+}
