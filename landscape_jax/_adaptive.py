@@ -96,10 +96,15 @@ def _interpolate(points: np.ndarray, values: np.ndarray, targets: np.ndarray) ->
         return np.full(len(targets), np.nan)
     neighbors = None if finite.sum() <= _GLOBAL_FIT else 32
     try:
-        return RBFInterpolator(points[finite], values[finite], neighbors, kernel="cubic")(targets)
+        guesses = RBFInterpolator(points[finite], values[finite], neighbors, kernel="cubic")(
+            targets
+        )
     except (np.linalg.LinAlgError, ValueError):
         # Too few finite points, or all on one line. A failed guess makes the search compute more.
         return np.full(len(targets), np.nan)
+    # A spline overshoots at the bottom of a bowl, but a positive loss should stay positive.
+    lowest = values[finite].min()
+    return np.maximum(guesses, lowest / 2) if lowest >= 0 else guesses
 
 
 def _halves(cell: Cell) -> Iterable[Cell]:

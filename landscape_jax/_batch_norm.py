@@ -1,7 +1,7 @@
 """Measuring a batch's normalization statistics, so that they can replace the running ones."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from _lossax.trees import PyTree, named_leaves, wide_dtype
 from landscape_jax._leaves import put, statistic_pairs, take
 from landscape_jax._tracing import trace, variables
 
-POLICIES = ("recompute", "interpolate", "fixed", "batch")
+Policy: TypeAlias = Literal["recompute", "interpolate", "fixed", "batch"]
+POLICIES = get_args(Policy)
 
 # Maps (model, batch) to the mean and the variance of each layer in turn.
 Moments: TypeAlias = Callable[[PyTree, PyTree], list[jax.Array]]

@@ -39,13 +39,13 @@ class Dataset:
         self._count = 1 if data is None else _count_examples(self._data, "data")
         self._summary: np.ndarray | None = None
         self.batch_size = batch_size
+        # Counting reads a loader to its end, so one that cannot start afresh fails its next pass.
+        self._loaded = 0 if batches is None else sum(1 for _ in self)
 
     @property
-    def num_batches(self) -> int | None:
-        """The number of batches, if it is known without reading them."""
-        if self._batches is None:
-            return math.ceil(self._count / (self.batch_size or self._count))
-        return len(self._batches) if isinstance(self._batches, Sequence) else None
+    def num_batches(self) -> int:
+        """The number of batches in a pass."""
+        return self._loaded or math.ceil(self._count / (self.batch_size or self._count))
 
     @property
     def unsplit_count(self) -> int | None:
@@ -80,8 +80,8 @@ class Dataset:
             yield batch, size
         if self._summary is not None and not np.allclose(summary, self._summary, 1e-10, 0, True):
             raise ValueError(
-                "`batches` gave other examples on a later pass. Turn off augmentation and "
-                "`drop_last`, or pass `list(batches)`."
+                "`batches` gave other examples on a later pass. It must start afresh each time, "
+                "without augmenting or dropping examples. Or pass `list(batches)`."
             )
         if not summary[0]:
             raise ValueError("`batches` is empty; pass at least one batch.")

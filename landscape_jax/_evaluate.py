@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from _lossax.checks import check_number
 from _lossax.files import PathLike
 from _lossax.trees import PyTree
 from landscape_jax._adaptive import refine
+from landscape_jax._batch_norm import Policy
 from landscape_jax._data import LossFn
 from landscape_jax._evaluator import Evaluator, Options
 from landscape_jax._projection import Projection
@@ -27,11 +28,17 @@ def evaluate(
     projection: Projection,
     data: PyTree = None,
     *,
+    batches: Iterable[PyTree] | None = None,
+    batch_size: int | None = None,
+    batch_norm: Policy | None = None,
+    train_data: PyTree = None,
+    update_fn: Callable[[PyTree, PyTree], PyTree] | None = None,
+    chunk_size: int | None = None,
+    devices: Sequence[Any] | None = None,
     trajectory: Iterable[PyTree] | None = None,
     tolerance: float | None = None,
     resume: PathLike | None = None,
     progress: bool | None = None,
-    **options: Unpack[Options],
 ) -> Surface:
     """Evaluates a loss, or several metrics, at every point of a projection's grid.
 
@@ -43,14 +50,8 @@ def evaluate(
             It should run in inference mode. Without data it may take `params` alone.
         projection: The slice and its grid, from `line`, `random_plane` or the like.
         data: A tree of arrays with one leading axis of examples.
-        trajectory: Checkpoints to draw on the surface. A PCA plane brings its own.
-        tolerance: If given, compute only as many points as it takes to interpolate the rest to
-            within this share of each metric's range. See `Surface.computed` and `.error`.
-        resume: A file that keeps the work done so far. The same call continues from it; a call
-            with another loss, model, grid or data is refused.
-        progress: Whether to show a bar. By default, a run of some seconds does on a terminal.
         batches: In place of `data`, batches that can be iterated many times, of any sizes.
-        batch_size: How to split `data`. By default it is split only if memory calls for that.
+        batch_size: How to split `data`. By default it is split only for memory or cache.
         batch_norm: Which running statistics a point uses. `"recompute"` measures them there (the
             default between networks), `"interpolate"` blends them like the weights, `"fixed"`
             keeps those of the centre or first anchor (the default along directions), and
@@ -62,6 +63,12 @@ def evaluate(
         chunk_size: Points that each device runs in one `vmap`. It affects only speed and memory.
         devices: Those to split the points over; by default all local ones. With sharded inputs or
             under `jax.set_mesh`, each point's work is split instead.
+        trajectory: Checkpoints to draw on the surface. A PCA plane brings its own.
+        tolerance: If given, compute only as many points as it takes to interpolate the rest to
+            within this share of each metric's range. See `Surface.computed` and `.error`.
+        resume: A file that keeps the work done so far. The same call continues from it; a call
+            with another loss, model, grid or data is refused.
+        progress: Whether to show a bar. By default, a run of some seconds does on a terminal.
 
     Examples:
         >>> from landscape_jax import line
@@ -71,6 +78,15 @@ def evaluate(
     """
     if tolerance is not None:
         check_number("tolerance", tolerance, lambda share: 0 < share < 1, "between 0 and 1")
+    options = Options(
+        batches=batches,
+        batch_size=batch_size,
+        batch_norm=batch_norm,
+        train_data=train_data,
+        update_fn=update_fn,
+        chunk_size=chunk_size,
+        devices=devices,
+    )
     evaluator = Evaluator(loss_fn, projection, data, options)
     # Weights are linear along each axis, so a variance is lowest at a corner.
     corners = np.meshgrid(*(axis[[0, -1]] for axis in projection.axes))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
 
     batches: Iterable[PyTree] | None
     batch_size: int | None
-    batch_norm: Literal["recompute", "interpolate", "fixed", "batch"] | None
+    batch_norm: _batch_norm.Policy | None
     train_data: PyTree
     update_fn: Callable[[PyTree, PyTree], PyTree] | None
     chunk_size: int | None
@@ -156,13 +156,11 @@ class Evaluator:
             _batch_norm.pool(self._sweeps[1](weights)) if self.policy == "recompute" else []
         )
         sums, examples = {name: np.zeros(len(weights)) for name in self.names}, 0
-        batches = self._datasets[0].num_batches
         for values, size in self._sweeps[0](weights, statistics):
             with np.errstate(invalid="ignore"):
                 sums = {name: sums[name] + size * values[name] for name in sums}
             examples += size
-            advance(len(weights) / batches if batches else 0)
-        advance(0 if batches else len(weights))
+            advance(len(weights) / self._datasets[0].num_batches)
         return {name: total / examples for name, total in sums.items()}
 
 

@@ -32,7 +32,7 @@ def page(scene: Scene) -> str:
     go = import_extra("plotly.graph_objects", "html")
     figure = _curve(go, scene) if len(scene.mesh) == 1 else _relief(go, scene)
     figure.update_layout(
-        template="plotly_white", font_size=14, showlegend=False, margin={"t": 0, "b": 0}
+        template="plotly_white", font_size=14, showlegend=False, margin={"t": 40, "b": 0}
     )
     body = figure.to_html(full_html=False, default_height="90vh", config={"displaylogo": False})
     return _PAGE.format(title=html.escape(scene.title or scene.metric), figure=body)
@@ -76,7 +76,7 @@ def _relief(go: Any, scene: Scene) -> Any:
         yaxis_title_text=second,
         zaxis_title_text=label,
         aspectratio={"x": 1, "y": 1, "z": 0.7},
-        camera_eye={"x": 1.4, "y": -1.4, "z": 0.9},
+        camera_eye={"x": -1.2, "y": -1.5, "z": 1.0},
     )
 
 

@@ -50,7 +50,7 @@ def relief(scene: Scene, ax: Any, style: dict[str, Any]) -> Axes:
         ax.set(xticks=[], yticks=[])
     else:
         ax.locator_params(nbins=4)
-    ax.set_box_aspect(None, zoom=0.88)  # Otherwise the vertical label falls off the figure.
+    ax.set_box_aspect(None, zoom=0.85)  # Otherwise the vertical label falls off the figure.
     return _finish(ax, scene.title)
 
 

@@ -167,7 +167,7 @@ def pca_plane(
     return dataclasses.replace(
         along(trees[-1], *directions, num=num, span=_around(path) if span is None else span),
         kind="pca_plane",
-        labels=tuple(f"PC {k + 1} ({share:.1%} of variance)" for k, share in enumerate(shares)),
+        labels=tuple(f"PC {k + 1} ({share:.1%})" for k, share in enumerate(shares)),
         batch_norm="recompute",
         checkpoints=trees,
         settings={"explained_variance": shares},

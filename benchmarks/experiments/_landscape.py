@@ -40,11 +40,12 @@ class Setup:
     optimizers: tuple[Optimizer, ...] = tuple(_OPTIMIZERS)
     train: int | None = None  # Images to use, a tenth of them for validation; None means all.
     words: int | None = None  # Likewise for the training text.
+    vocabulary: int = 10_000  # Rarer words than these count as one.
     shrink: int = 1  # Images are made smaller by this factor.
     width: int = 64  # Of VGG's first block. The other networks scale with it.
     epochs: int = 100
     batch_size: int = 128
-    rates: int = 5  # Learning rates to try, a factor of √10 apart.
+    rates: int = 5  # Learning rates to try first, a factor of √10 apart.
     seeds: int = 5
     examples: int = 10_000  # The training examples on which surfaces are measured.
     num: int = 25  # Points along an axis.
@@ -55,8 +56,14 @@ SMOKE: dict[str, Any] = {
     "width": 1, "epochs": 2, "batch_size": 60, "rates": 1, "seeds": 1, "examples": 50, "num": 3,
 }  # fmt: skip
 SMALL: dict[str, Any] = {
-    "train": 4000, "words": 20_000, "shrink": 2, "width": 8, "epochs": 8, "batch_size": 50,
-    "rates": 3, "seeds": 2, "examples": 500, "num": 11,
+    "train": 4000, "words": 20_000, "vocabulary": 1000, "shrink": 2, "width": 8, "epochs": 10,
+    "batch_size": 100, "rates": 3, "seeds": 2, "examples": 500, "num": 11,
+}  # fmt: skip
+
+# Experiments with hundreds of arms use a small dense network.
+SMALL_MLP: dict[str, Any] = SMALL | {
+    "dataset": "fashion_mnist", "model": "mlp", "train": 5000, "width": 16, "epochs": 20,
+    "seeds": 5, "examples": 1000,
 }  # fmt: skip
 
 
@@ -80,11 +87,6 @@ def optimizer(
 def kind_of(name: Optimizer) -> int:
     """The number by which `optimizer` knows a name."""
     return list(_OPTIMIZERS).index(name)
-
-
-def rates(name: Optimizer, count: int) -> list[float]:
-    """The learning rates to try."""
-    return [_OPTIMIZERS[name][1] * 10 ** ((i - (count - 1) // 2) / 2) for i in range(count)]
 
 
 class Problem:
@@ -132,11 +134,21 @@ class Problem:
             measure_limit=max(len(self.sample[0]), len(self.task.splits["test"][0])),
         )
 
+    def tune(self, label: str, name: Optimizer, plan: Plan, by: str) -> Plan:
+        """Tries learning rates, and goes on outward while the best is at an end of their range."""
+        count, trials = self.setup.rates, {}
+        pending = [i - (count - 1) // 2 for i in range(count)]
+        while pending and len(trials) < 2 * count:
+            grid = [{"learning_rate": _OPTIMIZERS[name][1] * 10 ** (pending[0] / 2)}]
+            trials[pending.pop(0)] = self.run.tune(label, self.task, plan, grid, by)
+            best = min(trials, key=lambda i: np.nan_to_num(trials[i][1].final(by), nan=math.inf))
+            if count > 1 and not pending:
+                pending = [i for i in (best - 1, best + 1) if i not in trials]
+        return trials[best][0]
+
     def tuned(self, label: str, name: Optimizer) -> dict[str, float]:
         """The hyper-parameters with the lowest validation loss."""
-        grid = [{"learning_rate": rate} for rate in rates(name, self.setup.rates)]
-        plan = self.plan({"kind": kind_of(name)})
-        return dict(self.run.tune(label, self.task, plan, grid, by="valid_loss")[0].hyper)
+        return dict(self.tune(label, name, self.plan({"kind": kind_of(name)}), "valid_loss").hyper)
 
     def train(self, label: str, plan: Plan, seed: int, start: PyTree = None) -> Result:
         """Trains, keeping the network. With `start`, the seed sets only the data order."""
@@ -204,7 +216,7 @@ def _image_task(run: Run, setup: Setup, model: Model, options: dict[str, Any]) -
         images = dataclasses.replace(images, train_images=train, test_images=test)
     networks = {
         "vgg": models.VGG(setup.width, images.classes, hidden=(8 * setup.width,), **options),
-        "nin": models.NIN(3 * setup.width, images.classes, **options),
+        "nin": models.NIN(2 * setup.width, images.classes, **options),
         "mlp": models.MLP((8 * setup.width,) * 2, images.classes, **options),
     }
     return tasks.classification(networks[model], images, valid=len(images.train_images) // 10)
@@ -221,8 +233,11 @@ def _shrunk(images: np.ndarray, factor: int) -> np.ndarray:
 def _language_task(run: Run, setup: Setup) -> tasks.Task:
     text = run.text(setup.text, words=True)
     held_out = setup.words and max(setup.words // 10, 2 * _WINDOW)
-    text = text._replace(
-        train=text.train[: setup.words], valid=text.valid[:held_out], test=text.test[:held_out]
-    )
-    model = models.LSTM(len(text.vocabulary), 4 * setup.width, 4 * setup.width)
+    counts = np.bincount(text.train, minlength=len(text.vocabulary))
+    size = min(setup.vocabulary, len(counts))
+    rank = np.minimum(np.argsort(np.argsort(-counts, kind="stable")), size - 1).astype(np.int32)
+    parts = text.train[: setup.words], text.valid[:held_out], text.test[:held_out]
+    train, valid, test = (rank[part] for part in parts)
+    text = text._replace(train=train, valid=valid, test=test)
+    model = models.LSTM(size, 4 * setup.width, 4 * setup.width)
     return tasks.language_modelling(model, text, _WINDOW)

@@ -10,7 +10,7 @@ import landscape_jax
 from ..report import spread
 from ..run import Run
 from ..tasks import PyTree
-from ._landscape import SMALL, SMOKE, Model, Problem, Setup, draw_lines
+from ._landscape import SMALL_MLP, SMOKE, Model, Problem, Setup, draw_lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Settings(Setup):
 
 SCALES = {
     "smoke": Settings(**SMOKE, model="mlp", gains=(1.0, 10.0)),
-    "small": Settings(**SMALL),
+    "small": Settings(**SMALL_MLP),
     "paper": Settings(),
 }
 

@@ -14,7 +14,7 @@ from ..report import spread
 from ..run import Run
 from ..tasks import PyTree
 from ..training import Result
-from ._landscape import SMALL, SMOKE, Model, Optimizer, Problem, Setup, column
+from ._landscape import SMALL_MLP, SMOKE, Model, Optimizer, Problem, Setup, column
 
 _SIZES = "basin width", "top eigenvalue"
 _HESSIAN_EXAMPLES = 2000
@@ -30,7 +30,7 @@ class Settings(Setup):
 
 SCALES = {
     "smoke": Settings(**SMOKE, model="mlp", dropouts=(0.25,), weight_decays=(0.0, 0.1)),
-    "small": Settings(**SMALL),
+    "small": Settings(**SMALL_MLP),
     "paper": Settings(),
 }
 

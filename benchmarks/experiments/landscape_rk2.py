@@ -26,7 +26,6 @@ from ._landscape import (
     kind_of,
     network_of,
     optimizer,
-    rates,
 )
 
 _FRACTIONS = {"midpoint": 1 / 2, "Ralston": 2 / 3, "Heun": 1.0}
@@ -76,8 +75,9 @@ SCALES = {
 
 def main(run: Run, settings: Settings) -> None:
     run.report.text(
-        "All arms of a table compute the same number of per-example gradients, so RK2 takes half "
-        "the steps. Each arm's rate is tuned by its final training loss on the first seed."
+        "The arms of a table compute the same number of per-example gradients, so RK2 takes half "
+        "the steps; a half-budget arm takes as many steps as RK2. Each arm's rate is tuned by its "
+        "final training loss on the first seed."
     )
     problem = Problem(run, settings, settings.model, batch_norm=False)
     gradients = settings.epochs * problem.task.steps_per_epoch(problem.batch_size)
@@ -99,6 +99,7 @@ def _compare(problem: Problem, gradients: int) -> None:
     for name in settings.optimizers:
         size, hyper = problem.batch_size, {"kind": float(kind_of(name))}
         plans = {"plain": _plan(problem, optimizer, size, gradients, hyper)}
+        plans["plain, half budget"] = _plan(problem, optimizer, size, gradients // 2, hyper)
         for method in settings.methods:
             extra = {"fraction": _FRACTIONS[method]}
             plans[method] = _plan(problem, _with_rk2, size, gradients // 2, hyper | extra)
@@ -111,13 +112,14 @@ def _compare(problem: Problem, gradients: int) -> None:
     with problem.run.report.figure("curves", caption, 1, len(curves), **options) as axes:
         for ax, (name, results) in zip(axes.flat, curves.items(), strict=True):
             plots.curves(ax, results, "train_loss", legend=ax is axes.flat[0])
-            ax.set(title=name, xlabel="quarters of the gradient budget")
+            ax.set(title=name, xlabel="quarters of the arm's budget")
 
 
 def _diagnose(problem: Problem, regime: str, size: int, gradients: int, b1: float) -> None:
     settings: Any = problem.setup
     half = functools.partial(_plan, problem, steps=gradients // 2)
     plans = {"Adam": _plan(problem, optax.adam, size, gradients, {"b1": b1})}
+    plans["Adam, half budget"] = half(optax.adam, size, hyper={"b1": b1})
     if 2 * size <= len(problem.task.splits["train"][0]):
         plans["Adam, doubled batch"] = half(optax.adam, 2 * size, hyper={"b1": b1})
     probes = {f"RK2, h = {m:g} × rate": {"multiple": m, "aligned": 0} for m in settings.multiples}
@@ -163,8 +165,7 @@ def _tuned(
     keep: Callable[[State], Any] | None = None,
 ) -> tuple[float, list[Result]]:
     run, setup = problem.run, problem.setup
-    grid = [{"learning_rate": rate} for rate in rates(name, setup.rates)]
-    plan, _ = run.tune(label, problem.task, plan, grid, by="train_loss")
+    plan = problem.tune(label, name, plan, by="train_loss")
     return plan.hyper["learning_rate"], run.repeat(
         label, problem.task, plan, setup.seeds, keep=keep
     )

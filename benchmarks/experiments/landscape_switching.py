@@ -23,7 +23,7 @@ class Settings(Setup):
 
 SCALES = {
     "smoke": Settings(**SMOKE, model="mlp", begin_with=("SGD",), switch_at=(0.5,)),
-    "small": Settings(**SMALL),
+    "small": Settings(**SMALL, model="vgg"),
     "paper": Settings(),
 }
 

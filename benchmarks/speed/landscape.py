@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
+import psutil
 
 import landscape_jax
 
@@ -104,7 +105,7 @@ def plane(model: str, count: int, num: int, bench: Bench) -> None:
 def adaptive(bench: Bench) -> None:
     """A picture to 1% of its range, and its true error against the full grid."""
     problem = _problem(bench, "mlp", 1000, steps=10)
-    for num in bench.pick([9], [21, 51], [161]):
+    for num in bench.pick([9], [21], [67]):
         picture = functools.partial(_surface, problem, num, tolerance=0.01)
         ours, surface, exact = bench.time(picture), picture(), _surface(problem, num)["loss"]
         assert surface.error is not None
@@ -118,19 +119,21 @@ def adaptive(bench: Bench) -> None:
 
 
 def eigenvalues(model: str, count: int, bench: Bench) -> None:
-    """Both libraries at their default tolerance; errors are against a far tighter run."""
+    """PyHessian's defaults, beside ours and a looser tolerance; errors are against a tight run."""
     count = bench.pick(count, count, 10 * count)
     problem = _problem(bench, model, count, steps=10)
     arguments = problem.loss, problem.network, problem.data
     top = functools.partial(landscape_jax.hessian_eigenvalues, *arguments, key=jax.random.key(0))
     for k in (1, 5):
-        ours, exact = bench.time(functools.partial(top, k=k)), top(k=k, tolerance=1e-5).values
+        exact = top(k=k, tolerance=1e-5).values
         theirs, found = _pyhessian(problem, model, k) if bench.size != "smoke" else (None, [])
         error = lambda values, exact=exact: np.abs(values / exact - 1).max()
-        errors = {"error": error(top(k=k).values)}
-        errors["its error"] = np.median([error(x) for x in found]) if found else None
-        work = f"top {k} eigenvalues of {problem.name}, {count:,} examples"
-        bench.row(work, ours, {"PyHessian": theirs}, **errors)
+        its_error = np.median([error(values) for values in found]) if found else None
+        for tolerance in (1e-3, 3e-2):
+            call = functools.partial(top, k=k, tolerance=tolerance)
+            ours, errors = bench.time(call, seconds=0.3), {"error": error(call().values)}
+            work = f"top {k} of {problem.name}, {count:,} examples, tolerance {tolerance}"
+            bench.row(work, ours, {"PyHessian": theirs}, **errors, **{"its error": its_error})
 
 
 def _pyhessian(problem: _Problem, model: str, k: int) -> tuple[Timing | None, list[Any]]:
@@ -158,7 +161,9 @@ def memory(bench: Bench) -> None:
         options: dict[str, Any] = {"batches": [problem.data] * batches, "progress": False}
         run = functools.partial(landscape_jax.evaluate, problem.loss, plane(num=num), **options)
         landscape_jax.evaluate(problem.loss, plane(num=2), problem.data)
-        bench.row(f"{num}×{num} plane of {problem.name}, {batches} batches", bench.time(run))
+        before, ours = psutil.Process().memory_info().rss, bench.time(run, seconds=0)
+        total = {"process MB": round((before + (ours.peak_bytes or 0)) / 1e6)}
+        bench.row(f"{num}×{num} plane of {problem.name}, {batches} batches", ours, **total)
 
 
 def large_model(bench: Bench) -> None:

@@ -156,7 +156,7 @@ def test_an_interrupted_run_resumes_and_a_different_one_is_refused(tmp_path):
     run = lambda loader, fn=tilted, **kw: lj.evaluate(fn, grid, batches=loader, chunk_size=1, **kw)
     whole, rest = Loader(), Loader()
     with pytest.raises(KeyboardInterrupt):
-        run(Loader(stop_at=5), resume=path)
+        run(Loader(stop_at=6), resume=path)
     partial = lj.Surface.load(path)
     assert 0 < partial.computed.sum() < 31**2
     np.testing.assert_array_equal(np.isnan(partial["loss"]), ~partial.computed)
@@ -197,6 +197,7 @@ def test_float64_is_kept():
 def test_an_adaptive_grid_is_accurate_with_few_points(fn, share):
     exact = lj.evaluate(fn, coordinates((51, 45)))["loss"]
     surface = lj.evaluate(fn, coordinates((51, 45)), tolerance=0.01)
+    assert surface["loss"].min() >= 0
     assert surface.computed.mean() < share
     close(surface["loss"][surface.computed], exact[surface.computed])
     worst = np.abs(surface["loss"] - exact).max()
@@ -216,6 +217,14 @@ def test_an_adaptive_line(num):
     close(surface["loss"], np.sin(np.linspace(0, 3, num)), 2e-3)
 
 
+class Exhaustible:
+    def __init__(self):
+        self.source = iter(np.ones((3, 3), "f"))
+
+    def __iter__(self):
+        yield from self.source
+
+
 class Augmenting(Loader):
     def __iter__(self):
         return (batch + self.passes for batch in super().__iter__())
@@ -225,6 +234,7 @@ class Augmenting(Loader):
     ("options", "message"),
     [
         ({"batches": iter([np.ones(3)])}, "only once"),
+        ({"batches": Exhaustible()}, "start afresh"),
         ({"batches": []}, "empty"),
         ({"batches": Augmenting()}, "other examples"),
         ({"data": np.ones(3), "batches": [np.ones(3)]}, "not both"),
@@ -239,7 +249,7 @@ class Augmenting(Loader):
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        lj.evaluate(tilted, coordinates(31), **{"chunk_size": 1} | options)
+        lj.evaluate(tilted, coordinates(3), **options)
 
 
 @pytest.mark.parametrize("fn", [lambda p: p, lambda p: (p[0], {}), lambda p: {}])
