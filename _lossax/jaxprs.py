@@ -52,6 +52,11 @@ def is_literal(atom: Atom) -> bool:
     return isinstance(atom, core.Literal)
 
 
+def aval(atom: Atom) -> Any:
+    """Returns an operand's type, which for an array has its shape, dtype and sharding."""
+    return atom.aval
+
+
 def read(values: dict[Var, Any], atom: Atom) -> Any:
     """Returns the value of an operand."""
     return atom.val if isinstance(atom, core.Literal) else values[atom]

@@ -17,7 +17,7 @@ def dot(u: jax.Array, v: jax.Array) -> jax.Array:
 
 def divide(numerator: ArrayLike, denominator: jax.Array) -> jax.Array:
     """Divides by a positive denominator, and by one in place of any other."""
-    return numerator / jnp.where(denominator > 0, denominator, 1)
+    return jnp.divide(numerator, jnp.where(denominator > 0, denominator, 1))
 
 
 def normalize(s: jax.Array, y: jax.Array) -> Pair:

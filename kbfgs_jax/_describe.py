@@ -11,6 +11,7 @@ from _lossax.trees import PyTree, is_floating, named_leaves
 from kbfgs_jax import _driver, _layers, _treatments
 from kbfgs_jax._default import kbfgs
 from kbfgs_jax._driver import KBFGSState, Recipe
+from kbfgs_jax._layouts import Layout
 from kbfgs_jax._network import Network, Scope
 from kbfgs_jax._passes import ValueFn
 
@@ -128,7 +129,7 @@ def find_layouts(value_fn: ValueFn, params: optax.Params) -> PyTree:
         {'w': Layout(input_axes=(2,), output_axes=(0, 1), groups=1)}
     """
     value_fn = checks.require_value_fn(value_fn, "find_layouts")
-    layouts = []
+    layouts: list[Layout | None] = []
 
     def look(params: PyTree) -> None:
         network = Network(value_fn, params, Scope(mask=False))

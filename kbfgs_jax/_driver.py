@@ -29,7 +29,7 @@ class KBFGSState(NamedTuple):
     with `optax.tree.get(state, "capped_steps")`.
     """
 
-    count: jax.Array  # Steps taken; int32, like the next two.
+    count: jax.Array  # type: ignore[assignment]  # Steps taken; int32, like the next two.
     skipped_updates: jax.Array  # Factor updates left out as undefined or not finite.
     capped_steps: jax.Array  # Steps that the safeguard shortened.
     started: dict[str, jax.Array]  # Whether each layer of a stack has its first factors.
@@ -88,8 +88,8 @@ def _blank(recipe: Recipe, block: BlockShape, count: int, dtype: jnp.dtype) -> A
     if recipe.blank is not None:
         return jax.tree.map(jnp.copy, recipe.blank(block, count, dtype))  # No shared buffers.
     sides = (block.inputs,) * (2 if recipe.dense_inputs(block) else 1)
-    moments = Moments(*(jax.ShapeDtypeStruct((count, *shape), dtype) for shape in (sides, (1,))))
-    shapes = jax.eval_shape(lambda moments: recipe.start(block, moments), moments)
+    zeros = lambda *shape: jnp.zeros((count, *shape), dtype)
+    shapes = jax.eval_shape(lambda: recipe.start(block, Moments(zeros(*sides), zeros(1))))
     return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
 
@@ -99,11 +99,13 @@ def _empty_state(recipe: Recipe, params: PyTree, scope: Scope) -> KBFGSState:
     curvature = {
         str(block): _blank(recipe, block, n, room.dtype) for block, n in room.counts.items()
     }
-    zero = lambda: jnp.zeros((), jnp.int32)
-    # `optax.tree_map_params` calls `init` on no leaves. A leaf where the stacks would be tells it
-    # that they are not parameter-shaped.
-    stacks: Any = (started, curvature) if jax.tree.leaves(params) else (zero(), zero())
-    return KBFGSState(zero(), zero(), zero(), *stacks, recipe.init(floating(params, params)))
+    zero: Any = lambda: jnp.zeros((), jnp.int32)
+    if not jax.tree.leaves(params):
+        # `optax.tree_map_params` calls `init` on no leaves. A leaf where the stacks would be tells
+        # it that they are not parameter-shaped.
+        started, curvature = zero(), zero()
+    history = recipe.init(floating(params, params))
+    return KBFGSState(zero(), zero(), zero(), started, curvature, history)
 
 
 def narrow(state: KBFGSState, network: Network) -> KBFGSState:
@@ -190,12 +192,12 @@ def transformation(recipe: Recipe, scope: Scope) -> optax.GradientTransformation
         network = Network(checks.require_value_fn(value_fn, recipe.name), params, scope)
         _treatments.warn_of_surprises(network)
         gradients = floating(updates, params)
-        step = functools.partial(_step, recipe, network)
-        step = _sharding.untyped(step, network.trace.mesh, like=(gradients, state))
+        work = functools.partial(_step, recipe, network)
+        step = _sharding.untyped(work, network.trace.mesh, like=(gradients, state))
         steps, state = step(gradients, state, floating(params, params))
         return fill(steps, params, jnp.zeros_like), state
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def is_state(node: Any) -> bool:

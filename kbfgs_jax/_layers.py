@@ -43,11 +43,12 @@ def place(use: Use, layout: Layout, shape: Shape) -> Placement | None:
     _, inputs, outputs = layout.sizes(shape)
     stack_a, input_a, output_a = layout.locate(use.inputs, shape)
     stack_g, input_g, output_g = layout.locate(use.outputs, shape)
-    if any(_level(values) is None for values in (stack_a, output_a, stack_g, input_g)):
+    matrices = _level(stack_a)
+    if matrices is None or any(_level(values) is None for values in (output_a, stack_g, input_g)):
         return None
     if any((np.diff(np.sort(values)) == 0).any() for values in (input_a, output_g)):
         return None  # A broadcast repeats an entry within one product.
-    indices = _level(stack_a), stack_a * inputs + input_a, stack_g * outputs + output_g
+    indices = matrices, stack_a * inputs + input_a, stack_g * outputs + output_g
     return Placement(use.site, *(np.nan_to_num(x, nan=-1).astype(int) for x in indices))
 
 

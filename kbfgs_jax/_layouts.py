@@ -18,11 +18,12 @@ from _lossax.trees import PyTree, path_parts
 
 Path: TypeAlias = tuple[str, ...]
 Shape: TypeAlias = tuple[int, ...]
+Modules: TypeAlias = dict[Path, dict[Path, Shape]]  # The leaves below each node of the tree.
 Layouts: TypeAlias = PyTree | Callable[[PyTree], PyTree]
 
 _NOT_KERNELS = re.compile(r"bias|scale|b_?\d*")
 _EMBEDDINGS = re.compile(r"(?<![a-z])(emb|wte|wpe)", re.IGNORECASE)
-_KERNEL_PREFIX = re.compile(r"^(kernel|weights?|w)(?=$|_|\d)")
+_KERNEL_PREFIX = re.compile(r"^(kernel|weights?|w)(?=$|_|\d)", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,25 +113,32 @@ def _padded(size: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def _sibling_bias(path: Path, shapes: dict[Path, Shape]) -> Shape | None:
+def _modules(shapes: dict[Path, Shape]) -> Modules:
+    modules: Modules = {}
+    for path, shape in shapes.items():
+        for depth in range(len(path)):
+            modules.setdefault(path[:depth], {})[path[depth:]] = shape
+    return modules
+
+
+def _sibling_bias(path: Path, shape: Shape, modules: Modules) -> Shape | None:
     """Finds the bias beside a kernel: `bias` for `kernel`, `b1` for `w1`, or in a pair."""
-    siblings = {p[-1].lower(): s for p, s in shapes.items() if p[:-1] == path[:-1] and p != path}
-    name = path[-1].lower() if path else ""
-    for bias in ("bias", "biases", "b"):
-        if (candidate := _KERNEL_PREFIX.sub(bias, name)) in siblings:
-            return siblings[candidate]
-    if name == "0" and set(siblings) == {"1"} and len(siblings["1"]) < len(shapes[path]):
-        return siblings["1"]
+    name, siblings = path[-1] if path else "", modules.get(path[:-1], {})
+    for prefix in ("bias", "biases", "b"):
+        if (bias := _KERNEL_PREFIX.sub(prefix, name)) != name and (bias,) in siblings:
+            return siblings[bias,]
+    if name == "0" and len(siblings) == 2 and len(siblings.get(("1",), shape)) < len(shape):
+        return siblings["1",]
     return None
 
 
-def _stacked_by_neighbours(path: Path, shapes: dict[Path, Shape]) -> bool:
+def _stacked_by_neighbours(path: Path, shape: Shape, modules: Modules) -> bool:
     """Whether a leaf lies in a module where even the biases and scales share its first axis."""
-    for depth in range(len(path) - 1, -1, -1):
-        module = {p: s for p, s in shapes.items() if p[:depth] == path[:depth]}
-        if any(len(s) < 2 or s[0] != shapes[path][0] for s in module.values()):
+    for depth in reversed(range(len(path))):
+        module = modules[path[:depth]]
+        if any(len(other) < 2 or other[0] != shape[0] for other in module.values()):
             return False
-        if any(_NOT_KERNELS.fullmatch(p[-1]) for p in module):
+        if any(_NOT_KERNELS.fullmatch(other[-1]) for other in module):
             return True
     return False
 
@@ -164,14 +172,13 @@ def _bias_layouts(shape: Shape, bias: Shape) -> list[Layout]:
     return found
 
 
-def _guess(path: Path, shapes: dict[Path, Shape], bias: Shape | None) -> list[Layout]:
+def _guess(path: Path, shape: Shape, bias: Shape | None, modules: Modules) -> list[Layout]:
     """Returns the layouts that a leaf may have, the finest first."""
-    shape = shapes[path]
     if len(shape) < 2 or 0 in shape or (path and _NOT_KERNELS.fullmatch(path[-1])):
         return []
     layouts = [] if bias is None else _bias_layouts(shape, bias)
     if not layouts:
-        stacked = len(shape) > 2 and _stacked_by_neighbours(path, shapes)
+        stacked = len(shape) > 2 and _stacked_by_neighbours(path, shape, modules)
         layouts = _conventions(path, shape, stack=int(stacked))
         known = re.search("conv|query|key|value|out$", "/".join(path[-2:-1]).lower())
         if len(shape) == 3 and not stacked and not known:
@@ -229,14 +236,16 @@ def reserve(
     params: PyTree, selected: Sequence[bool], layouts: Layouts
 ) -> tuple[list[list[Option]], dict[BlockShape, int]]:
     """Returns each leaf's options, and the size of the stack for each block shape."""
-    shapes = {path_parts(path): tuple(x.shape) for path, x in jax.tree.leaves_with_path(params)}
-    given = _given(layouts, params, list(shapes))
+    shapes = {path_parts(path): np.shape(x) for path, x in jax.tree.leaves_with_path(params)}
+    given, modules = _given(layouts, params, list(shapes)), _modules(shapes)
     options: list[list[Option]] = []
     counts: dict[BlockShape, int] = {}
     for (path, shape), wanted in zip(shapes.items(), selected, strict=True):
-        bias = _sibling_bias(path, shapes) if len(shape) > 1 else None
+        bias = _sibling_bias(path, shape, modules)
         candidates = (
-            [_check(given[path], path, shape)] if path in given else _guess(path, shapes, bias)
+            [_check(given[path], path, shape)]
+            if path in given
+            else _guess(path, shape, bias, modules)
         )
         first_free = lambda block: counts.get(block, 0)
         rooms = {layout: _room(path, shape, bias, layout) for layout in candidates if wanted}

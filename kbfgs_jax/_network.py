@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from _lossax.trees import Mask, PyTree, path_parts, resolve_mask, wide_dtype
+from _lossax.trees import Mask, PyTree, named_leaves, path_parts, resolve_mask, wide_dtype
 from kbfgs_jax import _layers, _layouts, _passes, _sharding
 from kbfgs_jax._layers import Layer
 from kbfgs_jax._layouts import BlockShape, Layouts
@@ -38,6 +38,9 @@ class Reservation:
     """The room that the state keeps for some parameters, known from their shapes and names."""
 
     def __init__(self, params: PyTree, scope: Scope):
+        for name, leaf in named_leaves(params):
+            if jnp.iscomplexobj(leaf):
+                raise TypeError(f"K-BFGS needs real parameters; store {name} as two real leaves.")
         flags = resolve_mask(True if scope.mask is None else scope.mask, params)
         self.selected = jax.tree.leaves(floating(flags, params))
         params = floating(params, params)
@@ -56,7 +59,7 @@ class Network(Reservation):
 
     def __init__(self, value_fn: ValueFn, params: PyTree, scope: Scope):
         super().__init__(params, scope)
-        named, self._structure = jax.tree.flatten_with_path(floating(params, params))
+        named, structure = jax.tree.flatten_with_path(floating(params, params))
         self.paths = [path_parts(path) for path, _ in named]
         self._leaves = [jnp.asarray(leaf) for _, leaf in named]
         self.shapes = [leaf.shape for leaf in self._leaves]
@@ -74,7 +77,7 @@ class Network(Reservation):
             name: layers[0].option.block for name, layers in self._stacks.items()
         }
         members = {leaf for layer in self.layers for leaf in (layer.kernel, layer.bias)}
-        self.factored = self._structure.unflatten(i in members for i in range(len(named)))
+        self.factored = jax.tree.unflatten(structure, [i in members for i in range(len(named))])
         self._sites = list(dict.fromkeys(p.site for x in self.layers for p in x.placements))
         self._params: PyTree = self._leaves
         self._present: Measurement | None = None

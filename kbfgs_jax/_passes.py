@@ -62,7 +62,7 @@ def run(
     zeros = [_sharding.zeros_over(site.loops, site.result) for site in sites]
     both = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)
     (value, (others, taps)), (by_results, gradients) = both(zeros, leaves if by_leaves else [])
-    readings = [Reading(*tap, gradient) for tap, gradient in zip(taps, by_results, strict=True)]
+    readings = [Reading(x.data, x.result_sum, g) for x, g in zip(taps, by_results, strict=True)]
     return (value, others), readings, gradients
 
 

@@ -47,7 +47,7 @@ class Convolution(NamedTuple):
             out_spec=(0, len(spatial) + 1, *spatial),
         )
         kernel = vectors.T.reshape(*self.window, -1, groups)
-        options = self.options | {"dimension_numbers": numbers}
+        options: dict[str, Any] = self.options | {"dimension_numbers": numbers}
         result = lax.conv_general_dilated(data, kernel, **options, precision=EXACT)
         return result.reshape(-1, groups).T
 
@@ -62,8 +62,8 @@ class Convolution(NamedTuple):
         last = np.subtract(data.shape[1:-1], taps[-1]) - 1
         grid = len(data), *(last // options["window_strides"] + 1).tolist()
         at = jnp.unravel_index(jnp.arange(math.prod(grid)) if chosen is None else chosen, grid)
-        at = [i * stride for i, stride in zip(at, (1, *options["window_strides"]), strict=True)]
-        corners = jnp.ravel_multi_index(at, data.shape[:-1], mode="clip")
+        starts = [i * stride for i, stride in zip(at, (1, *options["window_strides"]), strict=True)]
+        corners = jnp.ravel_multi_index(starts, data.shape[:-1], mode="clip")
         pixels = corners[:, None] + np.ravel_multi_index(taps.T, data.shape[1:-1])[None]
         patches = data.reshape(-1, data.shape[-1]).at[pixels].get(mode="clip")
         groups = options["feature_group_count"]

@@ -29,7 +29,8 @@ class Rows(NamedTuple):
     """A second moment kept as rows R, scaled so that it equals RᵀR. Some rows may be zero."""
 
     local: jax.Array  # This device's rows: (stack, rows, size).
-    count: np.ndarray  # How many rows were sampled on all devices, on average: (stack, 1).
+    # How many rows were sampled on all devices, on average: (stack, 1).
+    count: np.ndarray  # type: ignore[assignment]
     replicas: Replicas
 
     def action(self, vectors: jax.Array, precision: lax.PrecisionLike = EXACT) -> jax.Array:

@@ -24,6 +24,7 @@ from kbfgs_jax._views import View
 _KEEP_ENTRIES = {
     "convert_element_type", "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"
 }  # fmt: skip
+_MOST_TERMS = 8  # Of a sum that a bias may end. A residual stream would otherwise collect them all.
 _CONVOLUTION_OPTIONS = (
     "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers",
     "feature_group_count",
@@ -34,6 +35,7 @@ _CONVOLUTION_OPTIONS = (
 class Site:
     """One product with a kernel. Its result has the axes (groups, outputs), and rows."""
 
+    number: int  # Sites count up in the order of evaluation.
     product: _products.Product
     data_operand: int
     kept_axes: tuple[int, ...]  # The result's axes for groups and outputs; the others hold rows.
@@ -96,7 +98,7 @@ class Trace:
 
     def __init__(self, fn: Callable[[list[jax.Array]], tuple], leaves: Sequence[jax.Array]):
         self._program, results = jaxprs.trace(fn, list(leaves))
-        self._results = jax.tree.structure(results)
+        self._results: Any = jax.tree.structure(results)
         value = results[0] if isinstance(results, tuple | list) and len(results) == 2 else None
         if getattr(value, "shape", None) != () or not is_floating(value):
             raise TypeError(
@@ -107,7 +109,8 @@ class Trace:
         self.readers: list[set[str]] = [set() for _ in leaves]
         self.hidden: dict[int, str] = {}
         self.merges = True
-        self.mesh = self._program.outvars[0].aval.sharding.mesh
+        self._numbers = itertools.count()
+        self.mesh = jaxprs.aval(self._program.outvars[0]).sharding.mesh
         origins: list[_Origins] = [
             [(number, _views.whole(leaf.shape))] if leaf.size else []
             for number, leaf in enumerate(leaves)
@@ -118,11 +121,9 @@ class Trace:
         self, leaves: Sequence[jax.Array], nudges: dict[Site, jax.Array]
     ) -> tuple[tuple, dict[Site, Tap]]:
         """Returns the results and the taps. A nudge is zeros for every turn of a site's loops."""
-        numbers = {site: number for number, site in enumerate(nudges)}
-        results, taps = _listen(
-            self._program, self._plan, leaves, numbers, dict(enumerate(nudges.values()))
-        )
-        return self._results.unflatten(results), {site: taps[n] for site, n in numbers.items()}
+        numbered = {site.number: nudge for site, nudge in nudges.items()}
+        results, taps = _listen(self._program, self._plan, leaves, numbered)
+        return self._results.unflatten(results), {site: taps[site.number] for site in nudges}
 
     def _walk(
         self, program: Program, operands: Sequence[_Origins], loops: tuple[int, ...]
@@ -135,7 +136,9 @@ class Trace:
             if eqn.primitive.name == "stop_gradient" or all(found is _FIXED for found in origins):
                 continue
             step, results = self._step(eqn, origins, loops) if any(origins) else (None, [])
-            known.update(itertools.zip_longest(eqn.outvars, results, fillvalue=[]))
+            known.update(
+                {var: [] for var in eqn.outvars} | dict(zip(eqn.outvars, results, strict=False))
+            )
             if step:
                 plan[id(eqn)] = step
         return plan, [look_up(atom) for atom in program.outvars]
@@ -158,16 +161,16 @@ class Trace:
         if (moved := _rearrange(eqn, origins)) is not None:
             return None, moved
         kernels = [[(o, view) for o, view in found if isinstance(o, int)] for found in origins]
-        if (found := _find_site(eqn, kernels, loops)) is not None:
-            site, uses = found
-            for leaf, use in uses:
-                self.uses[leaf].append(use)
-            result = _views.whole(site.kept_shape, len(loops))
-            return site, [[(site, _views.broadcast(result, site.result.shape, site.kept_axes))]]
-        for leaf, _ in itertools.chain(*kernels):
+        site, uses = _find_site(eqn, kernels, loops, next(self._numbers)) or (None, [])
+        for leaf, use in uses:
+            self.uses[leaf].append(use)
+        for leaf, _ in kernels[site.data_operand] if site else itertools.chain(*kernels):
             self.readers[leaf].add(name)
             if jaxprs.has_body(eqn):
                 self.hidden[leaf] = f"`{name}`"
+        if site:
+            result = _views.whole(site.kept_shape, len(loops))
+            return site, [[(site, _views.broadcast(result, site.result.shape, site.kept_axes))]]
         return None, []
 
     def _open_scan(self, eqn: Equation, origins: list[_Origins], loops: tuple[int, ...]) -> _Plan:
@@ -185,7 +188,7 @@ class Trace:
 
     def _add(self, eqn: Equation, origins: list[_Origins]) -> _Origins:
         """Notes each leaf that is added to a site's result, and passes on results that lack one."""
-        shape = eqn.outvars[0].aval.shape
+        shape = jaxprs.aval(eqn.outvars[0]).shape
         left, right = (
             [(o, _views.broadcast(view, shape, range(len(view.axes)))) for o, view in found]
             for found in origins
@@ -200,16 +203,24 @@ class Trace:
         for leaf, _ in left + right:
             if isinstance(leaf, int):
                 self.readers[leaf].add("add")
-        return [(o, view) for o, view in left + right if isinstance(o, Site) and not o.biases]
+        waiting = [(o, view) for o, view in left + right if isinstance(o, Site) and not o.biases]
+        return [*sorted(waiting, key=lambda found: found[0].number)[-_MOST_TERMS:]]
+
+
+def _is_kernel(found: _Origins) -> bool:
+    """Whether an array holds just parameters, each once, unlike data that they were joined to."""
+    if not found or not all(isinstance(origin, int) for origin, _ in found):
+        return False
+    size = math.prod(map(len, found[0][1].axes))
+    return sum(_views.count_distinct(view) for _, view in found) == size
 
 
 def _shifted(eqn: Equation, origins: list[_Origins]) -> _Origins:
-    """A whole leaf plus a constant is still that leaf, as in a straight-through estimator."""
+    """A kernel plus a constant is still that kernel, as in a straight-through estimator."""
     for ours, other in itertools.permutations((0, 1)):
-        if origins[other] is _FIXED and eqn.invars[ours].aval.shape == eqn.outvars[0].aval.shape:
-            distinct = lambda view: all(len(a) == 1 or _views.varies(a) for a in view.axes)
-            if all(isinstance(o, int) and distinct(view) for o, view in origins[ours]):
-                return origins[ours]
+        whole = jaxprs.aval(eqn.invars[ours]).shape == jaxprs.aval(eqn.outvars[0]).shape
+        if origins[other] is _FIXED and whole and _is_kernel(origins[ours]):
+            return origins[ours]
     return []
 
 
@@ -224,7 +235,7 @@ def _can_open(eqn: Equation, body: Program) -> bool:
 def _rearrange(eqn: Equation, origins: list[_Origins]) -> list[_Origins] | None:
     """Returns the origins of each result if the equation only moves entries, else `None`."""
     name, options = eqn.primitive.name, eqn.params
-    shapes = [var.aval.shape for var in eqn.outvars if is_floating(var.aval)]
+    shapes = [jaxprs.aval(var).shape for var in eqn.outvars if is_floating(jaxprs.aval(var))]
     if len(shapes) < len(eqn.outvars) or any(0 in shape for shape in shapes):
         return None
 
@@ -232,7 +243,7 @@ def _rearrange(eqn: Equation, origins: list[_Origins]) -> list[_Origins] | None:
         return [(o, new) for o, view in origins[operand] if (new := move(view, *args)) is not None]
 
     def spans(atoms: Sequence[Any], axis: int) -> list[tuple[int, int]]:
-        sizes = (atom.aval.shape[axis] for atom in atoms)
+        sizes = (jaxprs.aval(atom).shape[axis] for atom in atoms)
         return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
     match name:
@@ -241,7 +252,8 @@ def _rearrange(eqn: Equation, origins: list[_Origins]) -> list[_Origins] | None:
         case "transpose":
             return [moved(_views.transpose, options["permutation"])]
         case "reshape" | "squeeze" if options.get("dimensions") is None or name == "squeeze":
-            return [moved(_views.reshape, shapes[0])]
+            kept = moved(_views.reshape, shapes[0])
+            return [kept] if len(kept) == len(origins[0]) else None
         case "broadcast_in_dim":
             return [moved(_views.broadcast, shapes[0], options["broadcast_dimensions"])]
         case "rev":
@@ -275,7 +287,9 @@ class _Form(NamedTuple):
 
 
 def _other_axes(atom: Any, *taken: Sequence[int]) -> tuple[int, ...]:
-    return tuple(axis for axis in range(atom.aval.ndim) if axis not in itertools.chain(*taken))
+    return tuple(
+        axis for axis in range(jaxprs.aval(atom).ndim) if axis not in itertools.chain(*taken)
+    )
 
 
 def _dense_form(eqn: Equation, kernel: int) -> _Form:
@@ -294,7 +308,7 @@ def _convolution_form(eqn: Equation, kernel: int) -> _Form | None:
         return None
     numbers = eqn.params["dimension_numbers"]
     output, channel, *spatial = numbers.rhs_spec
-    window = tuple(eqn.invars[1].aval.shape[axis] for axis in spatial)
+    window = tuple(jaxprs.aval(eqn.invars[1]).shape[axis] for axis in spatial)
     product = _products.Convolution(window, {key: eqn.params[key] for key in _CONVOLUTION_OPTIONS})
     groups = eqn.params["feature_group_count"]
     return _Form(product, (), (*spatial, channel), (output,), (numbers.out_spec[1],), groups)
@@ -302,7 +316,7 @@ def _convolution_form(eqn: Equation, kernel: int) -> _Form | None:
 
 def _lookup_form(eqn: Equation, kernel: int) -> _Form | None:
     numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
-    shape = eqn.invars[0].aval.shape
+    shape = jaxprs.aval(eqn.invars[0]).shape
     inputs = [axis for axis, size in enumerate(sizes) if size < shape[axis]]
     if numbers.operand_batching_dims or not inputs or any(sizes[axis] > 1 for axis in inputs):
         return None
@@ -320,20 +334,25 @@ _FORMS: dict[str, Callable[[Equation, int], _Form | None]] = {
 
 
 def _find_site(
-    eqn: Equation, kernels: Sequence[Sequence[tuple[int, View]]], loops: tuple[int, ...]
+    eqn: Equation, kernels: Sequence[list[Any]], loops: tuple[int, ...], number: int
 ) -> tuple[Site, list[tuple[int, Use]]] | None:
     """Returns the site and its uses, if the equation is a product of a kernel and data."""
     operands = [operand for operand, found in enumerate(kernels) if found]
     if eqn.primitive.name == "dot_general" and len(operands) == 2:
-        # A learned state or query meets a kernel: the operand with more axes, or the right one.
-        operands = [int(eqn.invars[1].aval.ndim >= min(eqn.invars[0].aval.ndim, 2))]
+        # A learned state, token or query is part of the data. In doubt, the kernel is on the right.
+        merit = lambda side: (
+            _is_kernel(kernels[side]),
+            jaxprs.aval(eqn.invars[side]).ndim > 1,
+            side,
+        )
+        operands = [max(operands, key=merit)]
     if eqn.primitive.name not in _FORMS or len(operands) != 1:
         return None
-    (kernel,), result = operands, eqn.outvars[0].aval
+    (kernel,), result = operands, jaxprs.aval(eqn.outvars[0])
     form = _FORMS[eqn.primitive.name](eqn, kernel)
     if form is None or not is_floating(result) or 0 in (*loops, *result.shape):
         return None
-    site = Site(form.product, 1 - kernel, tuple(form.kept_axes), result, loops)
+    site = Site(number, form.product, 1 - kernel, tuple(form.kept_axes), result, loops)
     uses = [(leaf, _use(site, form, view)) for leaf, view in kernels[kernel]]
     found = [(leaf, use) for leaf, use in uses if use is not None]
     return (site, found) if len(found) == len(uses) else None
@@ -366,7 +385,6 @@ def _listen(
     program: Program,
     plan: _Plan,
     operands: Sequence[Any],
-    numbers: dict[Site, int],
     nudges: dict[int, jax.Array],
 ) -> tuple[list[Any], dict[int, Tap]]:
     """Runs a program, and returns its results and a tap for each nudged site, by number."""
@@ -374,15 +392,15 @@ def _listen(
 
     def apply(eqn: Equation, operands: list[Any]) -> list[Any]:
         step = plan.get(id(eqn), {})
-        inner = {numbers[site]: nudges[numbers[site]] for site in _sites(step) if site in numbers}
+        inner = {site.number: nudges[site.number] for site in _sites(step) if site.number in nudges}
         if not inner:
             return jaxprs.bind(eqn, operands)
         if isinstance(step, Site):
             (result,) = jaxprs.bind(eqn, operands)
             total = result.sum(step.row_axes, dtype=wide_dtype(result))
-            taps[numbers[step]] = Tap(operands[step.data_operand], total)
-            return [_nudge(result, inner[numbers[step]])]
-        listen = lambda body, operands, nudges: _listen(body, step, operands, numbers, nudges)
+            taps[step.number] = Tap(operands[step.data_operand], total)
+            return [_nudge(result, inner[step.number])]
+        listen = lambda body, operands, nudges: _listen(body, step, operands, nudges)
         enter = _listen_in_scan if eqn.primitive.name == "scan" else _listen_in_call
         results, found = enter(eqn, operands, inner, listen)
         taps.update(found)

@@ -45,6 +45,11 @@ def varies(offsets: np.ndarray) -> bool:
     return bool(np.any(np.abs(offsets - first(offsets)) > 0))
 
 
+def count_distinct(view: View) -> int:
+    """Returns how many different entries of the source a view holds."""
+    return math.prod(len(np.unique(offsets[~np.isnan(offsets)])) for offsets in view.axes)
+
+
 def whole(shape: Sequence[int], loops: int = 0) -> View:
     """Returns the view of an array on itself, with its first `loops` axes scanned over."""
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -107,7 +112,7 @@ def pair_up(keys: View, values: View, size: int) -> np.ndarray | None:
 
     Returns `None` if an index in `keys` meets several in `values`.
     """
-    pairs = [
+    pairs: list[Sequence[np.ndarray]] = [
         np.broadcast_arrays(ours, theirs)
         for ours, theirs in zip(keys.loops + keys.axes, values.loops + values.axes, strict=True)
     ]

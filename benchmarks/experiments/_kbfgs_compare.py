@@ -130,7 +130,7 @@ def draw(
     run: Run,
     name: str,
     caption: str,
-    panels: Mapping[str, Mapping[str, Outcome]],
+    panels: Mapping[Any, Mapping[str, Outcome]],
     measures: Sequence[str] = ("train_loss", "test_loss"),
     x: str = "step",
 ) -> None:

@@ -15,7 +15,7 @@ _PERIOD = 20  # Inverses are taken on each of the first steps up to this, and th
 class KFACState(NamedTuple):
     """Lists have an entry for each layer, and pairs are for its inputs and its outputs."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     momentum: list[jax.Array]
     moments: list[tuple[jax.Array, jax.Array]]
     inverses: list[tuple[jax.Array, jax.Array]]
@@ -77,5 +77,5 @@ def kfac(
         tree = {f"Dense_{i}": {"kernel": m[:-1], "bias": m[-1]} for i, m in enumerate(steps)}
         return tree, KFACState(state.count + 1, momentum, moments, inverses)
 
-    direction = optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    direction = optax.GradientTransformationExtraArgs(init, update)
     return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))

@@ -44,7 +44,7 @@ SCALES = {
 }
 
 
-def _sweeps(run: Run, settings: Settings) -> dict[str, Callable[..., dict[str, np.ndarray]]]:
+def _sweeps(run: Run, settings: Settings) -> dict[Method, Any]:
     task, sweeps = build(run, "mnist", settings.size), {}
     for name in settings.methods:
         method, rate, damping = METHODS[name]
@@ -98,7 +98,7 @@ def main(run: Run, settings: Settings) -> None:
             }
         )
     run.report.table("Over the whole map", rows)
-    best = float(np.nan_to_num(np.fmin.reduce([row["lowest loss"] for row in rows]), nan=1))
+    best = float(np.nan_to_num(np.fmin.reduce(np.stack([*maps.values()]), axis=None), nan=1))
     caption = "Final training loss, the mean over seeds. A cross marks divergence on any seed."
     with run.report.figure("sensitivity", caption, 1, len(maps), squeeze=False) as axes:
         for ax, (name, losses) in zip(axes[0], maps.items(), strict=True):

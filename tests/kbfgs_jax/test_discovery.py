@@ -237,3 +237,16 @@ def test_a_loss_that_needs_hidden_leaves_gets_the_remedy():
     tx = optax.masked(kbfgs_jax.kbfgs(), {"w": True, "b": False}, mask_compatible_extra_args=False)
     with pytest.raises(ValueError, match="own `mask` argument"):
         describe(lambda p: (X @ p["w"] + p["b"]).sum(), shapes(w=(4, 2), b=(1, 2)), tx)
+
+
+def test_a_learned_token_in_the_data_is_not_taken_for_the_kernel():
+    example = lambda p, x: p["weight"] @ jnp.concatenate([p["token"], x[:, None]], axis=1)
+    loss = lambda p: jax.vmap(lambda x: example(p, x))(X).sum()
+    table = describe(loss, shapes(weight=(3, 4), token=(4, 2)))
+    assert table.preconditioned == ["weight"]
+    assert "read by dot_general" in table.leaves["token"].detail
+
+
+def test_a_complex_leaf_is_refused_by_name():
+    with pytest.raises(TypeError, match="store phase as two real leaves"):
+        kbfgs_jax.kbfgs().init({"phase": np.ones(2, np.complex64)})
