@@ -28,7 +28,12 @@ def shuffled_rows(seed: int, count: int, batch_size: int, start: int, steps: int
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """Copies a tree, which every process holds alike, to each device of the mesh."""
-    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+    sharding = NamedSharding(mesh, PartitionSpec())
+    if sharding.is_fully_addressable:
+        return jax.device_put(tree, sharding)
+    # Across processes `device_put` would gather every copy, to check that they are equal.
+    place = lambda leaf: jax.make_array_from_callback(np.shape(leaf), sharding, lambda _: leaf)
+    return jax.tree.map(place, tree)
 
 
 def local(tree: Any) -> Any:

@@ -1,7 +1,6 @@
 """`lossax demo`: each of the four methods on one image set."""
 
 import dataclasses
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -32,17 +31,15 @@ class Settings:
     encoder: tuple[int, ...]
     autoencoder_steps: int
     autoencoder_batch: int
-    adam_rates: tuple[float, ...]
     rbm_hidden: int
     rbm_steps: int
 
 
-_FOR_TINY_IMAGES = Settings((128, 128), 600, (64, 32, 8), 400, 500, (3e-3, 1e-2, 3e-2), 64, 1500)
-_FOR_LARGER = Settings(
-    (512, 512), 4800, (256, 128, 64, 30), 400, 1000, (1e-3, 3e-3, 1e-2), 256, 3000
-)
+_FOR_TINY_IMAGES = Settings((128, 128), 600, (64, 32, 8), 400, 500, 64, 1500)
+_FOR_LARGER = Settings((512, 512), 4800, (256, 128, 64, 30), 400, 1000, 256, 3000)
 _MEASUREMENTS = 10  # Points on each training curve.
 _BATCH = 100
+_ADAM_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 
 def run_demo(dataset: str, data_dir: Path | None, seed: int) -> Report:
@@ -126,19 +123,15 @@ def _autoencode(report: Report, images: data.Images, settings: Settings, seed: i
         plan = Plan(optimizer, periods, batch, hyper, seed, period, ("train", "test"), 10_000)
         return train(task, plan, label=name)
 
-    rate = _schedule(
-        inspect.signature(kbfgs_jax.kbfgs).parameters["learning_rate"].default,
-        settings.autoencoder_steps,
-    )
-    ours = race("K-BFGS", kbfgs_jax.kbfgs(rate), _MEASUREMENTS)
+    ours = race("K-BFGS", kbfgs_jax.kbfgs(), _MEASUREMENTS)
     # Adam's schedule must know its length, so a short run first finds how many steps will fit.
     pilot = race("timing Adam", _adam, 4, peak=0.0, steps=1.0)
     periods = math.ceil(ours.history[-1]["seconds"] / np.diff(pilot.column("seconds")).min())
     trials = {
-        f"Adam, best of {len(settings.adam_rates)} rates ({peak:g})": race(
+        f"Adam, best of {len(_ADAM_RATES)} rates ({peak:g})": race(
             f"Adam at {peak:g}", _adam, periods, peak=peak, steps=periods * period
         )
-        for peak in settings.adam_rates
+        for peak in _ADAM_RATES
     }
     best = min(trials, key=lambda name: np.nan_to_num(trials[name].final("train_loss"), nan=np.inf))
     results = {best: trials[best], "K-BFGS, untuned": ours}
