@@ -33,10 +33,14 @@ def orthonormalizer(gram: jax.Array, jitter: float) -> jax.Array:
 
 
 def _apply(factor: Updatable, s: jax.Array, y: jax.Array, accept: jax.Array) -> Updatable:
-    """Returns (I − SᵀY) H (I − YᵀS) + SᵀS, where S and Y are zero unless accepted."""
+    """Returns (I − SᵀY) H (I − YᵀS) + Sᵀ (2I − SYᵀ) S, where S and Y are zero unless accepted.
+
+    The last term is SᵀS but for pairs that have partly faded. This form keeps those from changing
+    a factor that already maps y to s. A limited-memory factor keeps only the diagonal of 2I − SYᵀ.
+    """
     if isinstance(factor, Dense):
-        u = factor.times(y)
-        z = (product(product(y, u.mT), s) + s) / 2 - u
+        miss = factor.times(y) - s
+        z = product(product(y, miss.mT), s) / 2 - miss
         change = product(jnp.concatenate([s, z], axis=1).mT, jnp.concatenate([z, s], axis=1))
         return Dense(factor.matrix + change)
     push = lambda rows, new: jnp.concatenate([rows[:, new.shape[1] :], new], axis=1)
@@ -44,7 +48,7 @@ def _apply(factor: Updatable, s: jax.Array, y: jax.Array, accept: jax.Array) -> 
         factor.scale,
         push(factor.steps - product(product(factor.steps, y.mT), s), s),
         push(factor.changes, y),
-        push(factor.curvatures, jnp.ones(s.shape[:2], s.dtype)),
+        push(factor.curvatures, 2 - (s * y).sum(axis=2)),
     )
     return choose(accept, pushed, factor)
 

@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from kbfgs_jax import _block_bfgs, _safeguards
-from kbfgs_jax._bfgs import divide
+from kbfgs_jax._bfgs import Pair, divide
 from kbfgs_jax._block_bfgs import Updatable
 from kbfgs_jax._driver import Moments
 from kbfgs_jax._factors import Dense, Diagonal, Factor, Limited
@@ -53,7 +54,7 @@ def dense_inputs(block: BlockShape) -> bool:
 
 
 def identity(block: BlockShape, count: int, dtype: jnp.dtype, memory: int | None) -> Curvature:
-    """Returns the curvature of ``count`` layers before any step."""
+    """Returns the curvature of `count` layers before any step."""
 
     def side(size: int, other: int, memory: int | None) -> Dense | Limited:
         if memory is None and _is_dense(size, other):
@@ -78,27 +79,30 @@ def warm(block: BlockShape, moments: Moments, damping: ArrayLike, memory: int | 
     return blank._replace(inputs=blank.inputs.inverse(scaled, ones))
 
 
-def _learn(
-    factor: Updatable, v: jax.Array, rows: Rows, size: ArrayLike, gain: jax.Array
-) -> tuple[Updatable, jax.Array]:
-    """Updates a factor along s = H v, towards this batch's B = I + ``gain`` C."""
-    v = v[:, : factor.steps.shape[1]] if isinstance(factor, Limited) else v
+def _pair(factor: Updatable, v: jax.Array, rows: Rows, size: np.ndarray, gain: jax.Array) -> Pair:
+    """Returns s = H v, and the action on it of a step from H⁻¹ towards B = I + `gain` C."""
     s = factor.times(v)
     measured = s + gain[..., None] * rows.action(s, None)
     # v is the action on s of the B that H stands for. So blending the two actions keeps a moving
     # average of B without storing it, in which the past weighs as much as `size` rows.
     weight = (rows.count / (rows.count + size)).astype(s.dtype)[..., None]
-    return _block_bfgs.update(factor, s, v + weight * (measured - v))
+    return s, v + weight * (measured - v)
 
 
 def refresh(
-    old: Curvature, momentum: jax.Array, probe: Probe, noise: jax.Array, damping: ArrayLike
+    old: Curvature,
+    momentum: jax.Array,
+    size: jax.Array,
+    probe: Probe,
+    noise: jax.Array,
+    damping: ArrayLike,
 ) -> tuple[Curvature, jax.Array]:
     """Returns the curvature after one batch, and which factor updates were skipped.
 
     Args:
         old: The curvature so far.
-        momentum: The average gradient, as blocks (stack, inputs, outputs).
+        momentum: The average gradient over `size`, as blocks (stack, inputs, outputs).
+        size: The norm of the whole model's gradient; zero if it is not finite.
         probe: This batch's statistics.
         noise: Random numbers, of at least the shape (pairs, widest side).
         damping: δ at the usual coherence.
@@ -114,24 +118,23 @@ def refresh(
 
     # The coherence is 1 if all rows pull one way, as at the start, and about 1 / rows for noise.
     # As in a trust region, a stronger pull gets more damping. So does a smaller, noisier batch.
-    length = _safeguards.norm(momentum)
-    coherence = (
-        divide(length[:, 0], jnp.sqrt(input_trace * probe.positions) * jnp.sqrt(output_trace)) ** 2
-    )
-    damping = damping * jnp.maximum(jnp.sqrt(coherence / _USUAL_COHERENCE), _LEAST_DAMPING)
+    fullest = jnp.sqrt(input_trace * probe.positions) * jnp.sqrt(output_trace)
+    root_coherence = divide(size * _safeguards.norm(momentum)[:, 0], fullest)
+    damping = damping * jnp.maximum(root_coherence / _USUAL_COHERENCE**0.5, _LEAST_DAMPING)
     input_gain = divide(probe.inputs, input_trace) / damping
     output_gain = divide(probe.outputs, output_trace) / (_OUTPUT_DAMPING * damping)
 
-    # Random mixtures of the momentum's columns and rows: the factors learn where the step goes.
+    # Random mixtures of the momentum's rows and columns: the factors learn where the step goes.
     _, n, k = momentum.shape
-    noise = noise[: min(n, k, PAIRS)]
-    columns = divide(jnp.einsum("pk,snk->spn", noise[:, :k], momentum), length)
-    rows = divide(jnp.einsum("pn,snk->spk", noise[:, :n], momentum), length)
-
-    inputs: Factor
+    memories = [x.steps.shape[1] for x in old[:2] if isinstance(x, Limited)]
+    mixtures = noise[: min(n, k, PAIRS, *memories)] * (size > 0)  # A skipped batch has no pairs.
+    rows = jnp.einsum("pn,snk->spk", mixtures[:, :n], momentum)
+    output_pair = _pair(old.outputs, rows, gradient_rows, probe.outputs, output_gain)
     if isinstance(old.inputs, Diagonal):
-        inputs, input_taken = old.inputs.average(1 + input_gain * input_diagonal, _LOOKUP_DECAY)
-    else:
-        inputs, input_taken = _learn(old.inputs, columns, input_rows, probe.inputs, input_gain)
-    outputs, output_taken = _learn(old.outputs, rows, gradient_rows, probe.outputs, output_gain)
-    return Curvature(inputs, outputs, old.peaks), ~jnp.stack([input_taken, output_taken])
+        diagonal, input_taken = old.inputs.average(1 + input_gain * input_diagonal, _LOOKUP_DECAY)
+        (outputs,), taken = _block_bfgs.update([old.outputs], [output_pair])
+        return Curvature(diagonal, outputs, old.peaks), ~jnp.stack([input_taken, taken[0]])
+    columns = jnp.einsum("pk,snk->spn", mixtures[:, :k], momentum)
+    input_pair = _pair(old.inputs, columns, input_rows, probe.inputs, input_gain)
+    factors, taken = _block_bfgs.update([old.inputs, old.outputs], [input_pair, output_pair])
+    return Curvature(*factors, old.peaks), ~taken

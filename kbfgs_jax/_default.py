@@ -1,18 +1,20 @@
 """The recommended K-BFGS: block updates from the first pass, and a safeguarded step."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import lax
 from jax.typing import ArrayLike
 
 from _lossax import checks
 from _lossax.trees import Mask, PyTree, wide_dtype
 from kbfgs_jax import _curvature, _safeguards
 from kbfgs_jax._bfgs import divide
+from kbfgs_jax._curvature import Curvature
 from kbfgs_jax._driver import KBFGSState, Recipe, tally, transformation, when
 from kbfgs_jax._factors import precondition
 from kbfgs_jax._layouts import Layouts
@@ -35,16 +37,62 @@ class History(NamedTuple):
 
 
 def _noise(count: jax.Array, network: Network) -> jax.Array:
-    """Random numbers that all layers share. They depend on the step alone, so runs repeat."""
+    """Numbers uniform in ±1 that all layers share. They depend on the step alone."""
     widest = max((max(block[:2]) for block in network.blocks.values()), default=1)
-    shape = max(_curvature.PAIRS, _safeguards.PEAKS), widest
-    bits = jax.random.bits(jax.random.key(count, impl="threefry2x32"), (widest,), jnp.uint32)
-    places = jnp.arange(shape[0], dtype=jnp.uint32)[:, None]
-    return 2 * (bits[None] >> places & 1).astype(network.dtype) - 1
+    rows = max(_curvature.PAIRS, _safeguards.PEAKS)
+    # Multiplying and shifting mixes well enough for probes, and compiles to one small kernel.
+    bits = lax.iota(jnp.uint32, widest * rows) + count.astype(jnp.uint32) * np.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35, 0x85EBCA6B):
+        bits = (bits ^ bits >> 15) * np.uint32(multiplier)
+    return (bits.astype(network.dtype) / 2.0**31 - 1).reshape(rows, widest)
 
 
-def _fallback(momentum: jax.Array) -> jax.Array:
-    return _FALLBACK_SIZE * divide(momentum, jnp.sqrt(jnp.mean(jnp.square(momentum))))
+# The functions of one leaf are jitted so that a deep model traces each once for a shape.
+@jax.jit
+def _squares(leaf: jax.Array) -> jax.Array:
+    return jnp.square(leaf).sum()
+
+
+@jax.jit
+def _average(old: jax.Array, gradient: jax.Array, decay: jax.Array, gain: jax.Array) -> jax.Array:
+    return (decay * old + jnp.where(gain > 0, gain * gradient, 0)).astype(old.dtype)
+
+
+@jax.jit
+def _fallback(momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the direction of a leaf without factors, and its product with the momentum."""
+    squares = _squares(momentum)
+    scale = _FALLBACK_SIZE * divide(momentum.size**0.5, jnp.sqrt(squares))
+    return scale * momentum, scale * squares
+
+
+def _direction(
+    ahead: PyTree,
+    blocks: dict[str, jax.Array],
+    curvature: dict[str, Curvature],
+    noise: jax.Array,
+    network: Network,
+) -> tuple[PyTree, jax.Array, dict[str, Curvature]]:
+    """Returns the direction, its product with the momentum, and the curvature with new peaks."""
+    directions, tracked, slopes = {}, {}, []
+    for name, block in blocks.items():
+        inputs, outputs, peaks = curvature[name]
+        direction = precondition(inputs, block, outputs, precision=None)
+        direction, peaks = _safeguards.level(direction, peaks, noise)
+        # The norm at which each unit's weights, or each embedding, move by about one.
+        shape = network.blocks[name]
+        directions[name] = direction * (shape.inputs if shape.lookup else shape.outputs) ** 0.5
+        tracked[name] = Curvature(inputs, outputs, peaks)
+        slopes.append(jnp.sum(directions[name] * block))
+
+    def unless_factored(leaf: jax.Array, factored: bool) -> jax.Array:
+        if not factored:
+            leaf, slope = _fallback(leaf)
+            slopes.append(slope)
+        return leaf
+
+    others = jax.tree.map(unless_factored, ahead, network.factored)
+    return network.from_blocks(directions, others), jnp.sum(jnp.array(slopes)), tracked
 
 
 def _step(
@@ -55,63 +103,63 @@ def _step(
     damping: ArrayLike,
     decay: ArrayLike,
     update_period: ArrayLike,
-) -> tuple[PyTree, KBFGSState]:
-    """Returns the direction, shortened to be safe at ``rate``, and the new state."""
-    size = optax.tree.norm(gradients)
-    finite = jnp.isfinite(size)
-    size = jnp.where(finite, size, 0)
+) -> tuple[PyTree, jax.Array, KBFGSState]:
+    """Returns the direction, the share of it that is safe at `rate`, and the new state."""
+    size = jnp.sqrt(jnp.sum(jnp.array([_squares(leaf) for leaf in jax.tree.leaves(gradients)])))
+    size = jnp.where(jnp.isfinite(size), size, 0)
     # Every batch counts equally, so that one huge gradient cannot own the momentum for long.
-    unit = jax.tree.map(lambda g: jnp.where(finite, g, 0) * divide(1, size), gradients)
-    momentum = optax.incremental_update(unit, state.history.momentum, finite * (1 - decay))
-    ahead = optax.incremental_update(unit, momentum, 1 - decay)  # Nesterov's momentum.
+    gain, kept = jnp.where(size > 0, divide(1 - decay, size), 0), jnp.where(size > 0, decay, 1)
+    average = lambda old: jax.tree.map(lambda m, g: _average(m, g, kept, gain), old, gradients)
+    momentum = average(state.history.momentum)
+    ahead = average(momentum)  # Nesterov's momentum.
     blocks, noise = network.to_blocks(ahead), _noise(state.count, network)
 
     def refresh(carry: tuple) -> tuple:
-        curvature, skipped, budget = dict(carry[0]), *carry[1:]
+        curvature, skipped, budget = carry
         loss, probes = network.measure()
-        for name, block in blocks.items():
-            curvature[name], left_out = _curvature.refresh(
-                curvature[name], size * block, probes[name], noise, damping
-            )
-            skipped = tally(skipped, left_out)
-        return curvature, skipped, budget.record(loss, update_period)
+        new = {
+            name: _curvature.refresh(curvature[name], block, size, probes[name], noise, damping)
+            for name, block in blocks.items()
+        }
+        skipped = tally(skipped, *(left_out for _, left_out in new.values()))
+        return {name: new[name][0] for name in new}, skipped, budget.record(loss, update_period)
 
+    # A known period of one needs no `lax.cond`, for which a GPU waits on its host.
+    always = isinstance(update_period, int) and update_period == 1
+    due = always or state.count % update_period == 0
     carry = state.curvature, state.skipped_updates, state.history.budget
-    curvature, skipped, budget = when(state.count % update_period == 0, refresh, carry)
+    curvature, skipped, budget = when(due, refresh, carry)
 
-    directions, tracked = {}, {}
-    for name, block in blocks.items():
-        inputs, outputs, peaks = curvature[name]
-        direction = precondition(inputs, block, outputs, precision=None)
-        direction, peaks = _safeguards.level(direction, peaks, noise)
-        # The norm at which each unit's weights, or each embedding, move by about one.
-        shape = network.blocks[name]
-        directions[name] = direction * (shape.inputs if shape.lookup else shape.outputs) ** 0.5
-        tracked[name] = _curvature.Curvature(inputs, outputs, peaks)
-    direction = network.from_blocks(directions, jax.tree.map(_fallback, ahead))
-
-    limit, budget = budget.limit(size * jnp.abs(optax.tree.vdot(direction, ahead)))
+    direction, slope, curvature = _direction(ahead, blocks, curvature, noise, network)
+    limit, budget = budget.limit(size * jnp.abs(slope), first=state.count == 0)
     capped = (rate > limit) & (size > 0)
-    share = jnp.where(capped, divide(limit, jnp.asarray(rate)), size > 0)
-    return optax.tree.scale(share, direction), state._replace(
+    state = state._replace(
         skipped_updates=skipped,
         capped_steps=tally(state.capped_steps, capped),
-        curvature=tracked,
+        curvature=curvature,
         history=History(momentum, budget),
     )
+    return direction, jnp.where(capped, divide(limit, jnp.asarray(rate)), size > 0), state
+
+
+@jax.jit
+def _combine(direction: jax.Array, leaf: jax.Array, weights: jax.Array) -> jax.Array:
+    return weights[0] * direction + weights[1] * leaf
 
 
 def _build(
-    finish: Callable[[PyTree, ArrayLike, PyTree], PyTree],
     learning_rate: optax.ScalarOrSchedule,
+    descend: bool,
+    weight_decay: ArrayLike,
     damping: ArrayLike,
     momentum: ArrayLike,
     memory: int | None,
     update_period: int,
     scope: Scope,
 ) -> optax.GradientTransformationExtraArgs:
-    """Returns the transformation whose updates are ``finish(direction, rate, params)``."""
+    """Returns `kbfgs` or, without `descend`, the transformation that leaves out its rate."""
     checks.check_number("learning_rate", learning_rate, lambda x: 0 <= x < jnp.inf, "at least 0")
+    checks.check_number("weight_decay", weight_decay, lambda x: 0 <= x < jnp.inf, "at least 0")
     checks.check_number("damping", damping, lambda x: x > 0, "positive")
     checks.check_number("momentum", momentum, lambda x: 0 <= x < 1, "in [0, 1)")
     checks.check_number(
@@ -128,8 +176,11 @@ def _build(
         gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
     ) -> tuple[PyTree, KBFGSState]:
         rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        direction, state = _step(gradients, state, network, rate, damping, momentum, update_period)
-        return finish(direction, rate, params), state
+        direction, share, state = _step(
+            gradients, state, network, rate, damping, momentum, update_period
+        )
+        weights = jnp.array([share, weight_decay]) * (-rate if descend else 1)
+        return jax.tree.map(lambda d, p: _combine(d, p, weights), direction, params), state
 
     warm = functools.partial(_curvature.warm, damping=damping, memory=memory)
     blank = functools.partial(_curvature.identity, memory=memory)
@@ -155,7 +206,7 @@ def scale_by_kbfgs(
     `kbfgs` for rates far above the default. The arguments are those of `kbfgs`.
     """
     options = damping, momentum, memory, update_period, Scope(mask, layouts, axis_name)
-    return _build(lambda direction, *_: direction, LEARNING_RATE, *options)
+    return _build(LEARNING_RATE, False, 0.0, *options)
 
 
 def kbfgs(
@@ -179,7 +230,7 @@ def kbfgs(
     Three safeguards then set the step. The leading singular values of D are cut to one level. D
     is scaled so that each unit's weights move by about `learning_rate`; a leaf without factors
     follows its momentum, also at a set length. Last, the whole step is shortened if, to first
-    order, it would lower the loss by more than 1.5% plus 1.5 times what recent steps did. Nothing
+    order, it would lower the loss by more than 2% plus 1.5 times what recent steps did. Nothing
     depends on the scale of the loss. A batch whose gradient is not finite is skipped.
 
     Unlike the paper's, both factors are updated from Hessian actions, 24 pairs at a time, along
@@ -223,10 +274,5 @@ def kbfgs(
         Goldfarb, Ren and Bahamou, [Practical Quasi-Newton Methods for Training Deep Neural
         Networks](https://arxiv.org/abs/2006.08877), NeurIPS 2020.
     """
-    checks.check_number("weight_decay", weight_decay, lambda x: 0 <= x < jnp.inf, "at least 0")
-
-    def finish(direction: PyTree, rate: ArrayLike, params: PyTree) -> PyTree:
-        return jax.tree.map(lambda d, p: -rate * (d + weight_decay * p), direction, params)
-
     options = damping, momentum, memory, update_period, Scope(mask, layouts, axis_name)
-    return _build(finish, learning_rate, *options)
+    return _build(learning_rate, True, weight_decay, *options)

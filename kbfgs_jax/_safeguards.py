@@ -17,6 +17,7 @@ _SHARE = 0.02  # Of the loss, which one step may always promise to remove.
 _TRUST = 1.5  # A step may also promise this many times what recent steps delivered.
 _FIRST_RATE = 0.03  # The limit on the learning rate starts here,
 _GROWTH = 1.2  # and rises by at most this factor a step.
+_LEAST_FIRST_RATE = 0.005
 _MEMORY = 0.7  # The decay of the two averages in `Budget`.
 _SPIKE = 3.0  # A batch's loss counts as at most this many times the average above it.
 
@@ -77,7 +78,7 @@ class Budget(NamedTuple):
         return cls(*zeros, jnp.full((), _FIRST_RATE, dtype))
 
     def record(self, loss: jax.Array, steps: jax.typing.ArrayLike) -> "Budget":
-        """Takes in a batch's loss, ``steps`` steps after the last. One not finite is ignored."""
+        """Takes in a batch's loss, `steps` steps after the last. One not finite is ignored."""
         loss = jnp.where(jnp.isfinite(loss), loss, self.loss).astype(self.loss.dtype)
         before = jnp.where(self.loss == 0, loss, self.loss)
         fall = (1 - _MEMORY) * jnp.maximum(before - loss, -_SPIKE * jnp.abs(before))
@@ -89,12 +90,17 @@ class Budget(NamedTuple):
             self.rate,
         )
 
-    def limit(self, slope: jax.Array) -> tuple[jax.Array, "Budget"]:
+    def limit(self, slope: jax.Array, first: jax.Array) -> tuple[jax.Array, "Budget"]:
         """Returns the highest safe rate for a direction of this slope, and the budget after it."""
-        size = jnp.where(self.signed, self.highest, self.loss)
-        allowance = _SHARE * size + _TRUST * jnp.maximum(self.progress, 0)
+        # A loss may start at zero and be meant to fall below. So the first step is never held
+        # under a small rate, and what it promises also counts towards the loss's size.
+        least = jnp.where(first, _LEAST_FIRST_RATE * slope, 0)
+        highest = jnp.maximum(self.highest, least / _SHARE)
+        size = jnp.where(self.signed, highest, self.loss)
+        allowance = jnp.maximum(_SHARE * size + _TRUST * jnp.maximum(self.progress, 0), least)
         # Where an oscillation turns, the slope is small for a moment, so the limit rises slowly.
         limit = jnp.minimum(_GROWTH * self.rate, divide(allowance, slope))
         # One wild batch shortens its own step in full, but those after it by half at most.
         rate = jnp.where(slope > 0, jnp.maximum(limit, self.rate / 2), self.rate)
-        return limit, self._replace(rate=jnp.maximum(rate, jnp.finfo(rate.dtype).eps ** 2))
+        rate = jnp.maximum(rate, jnp.finfo(rate.dtype).eps ** 2)
+        return limit, self._replace(highest=highest, rate=rate)

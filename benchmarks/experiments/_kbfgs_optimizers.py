@@ -51,19 +51,26 @@ def rates(middle: float, factor: float) -> tuple[dict[str, float], ...]:
 
 
 def muon(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
-    """Muon on every kernel, convolutions and attention included, and Adam on the rest."""
+    """Muon on every kernel, convolutions and attention included, and Adam on the rest.
 
-    def axes(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        *_, layer, name = path_parts(path)
-        if name != "kernel":
-            return None
-        inputs = 1 if layer in ("query", "key", "value") else leaf.ndim - 1
-        every = tuple(range(leaf.ndim))
-        return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+    As its authors advise, a language model's output layer goes to Adam too.
+    """
 
-    return optax.contrib.muon(
-        learning_rate, muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(axes, tree)
-    )
+    def layouts(params: optax.Params) -> Any:
+        named = [(path_parts(path), leaf) for path, leaf in jax.tree.leaves_with_path(params)]
+        vocabulary = next((leaf.shape[0] for path, leaf in named if path[-1] == "embedding"), None)
+
+        def axes(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+            *_, layer, name = path_parts(path)
+            if name != "kernel" or leaf.shape[-1] == vocabulary:
+                return None
+            inputs = 1 if layer in ("query", "key", "value") else leaf.ndim - 1
+            every = tuple(range(leaf.ndim))
+            return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+
+        return jax.tree.map_with_path(axes, params)
+
+    return optax.contrib.muon(learning_rate, muon_weight_dimension_numbers=layouts)
 
 
 ENTRANTS = {

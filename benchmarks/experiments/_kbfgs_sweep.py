@@ -6,7 +6,7 @@ mapped with `jax.vmap`. Times come from the shared loop, never from here.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,20 +18,32 @@ import kbfgs_jax
 from ..batches import shuffled_rows
 from ..tasks import Batch, Loss, PyTree, Task
 
+Optimizer: TypeAlias = Callable[..., optax.GradientTransformation]
+Hyper: TypeAlias = dict[str, jax.Array]
+
 MEASURED = 10_000  # Examples of each split on which the final loss is taken.
 _MEASURE_BATCH = 250
 
 
+class _Lane(NamedTuple):
+    """One run's progress."""
+
+    params: PyTree
+    stats: PyTree
+    opt_state: optax.OptState
+    start: jax.Array  # The first batch's loss.
+    peak: jax.Array  # The highest loss of any batch.
+
+
 def sweep(
     task: Task,
-    optimizer: Callable[..., optax.GradientTransformation],
+    optimizer: Optimizer,
     trials: Sequence[Mapping[str, float]],
     batch_size: int,
-    max_steps: int,
     *,
     trace: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Trains once for each trial, with the data order that the shared loop would use.
+    """Trains once for each trial, on the batches that the shared loop would use.
 
     Args:
         task: What to train.
@@ -39,8 +51,7 @@ def sweep(
         trials: Each has ``steps`` and the optimizer's other arguments. It may also have ``seed``,
             and ``loss_scale``, which multiplies the loss that the optimizer sees.
         batch_size: Examples in a step.
-        max_steps: A bound on ``steps``. Sweeps that share it and the count of trials compile once.
-        trace: Only trace the program, and return NaNs.
+        trace: Only trace the step, and return NaNs.
 
     Returns:
         For each trial the ``start`` loss, the ``peak`` loss of any batch, and the final ``train``
@@ -49,74 +60,78 @@ def sweep(
     task.steps_per_epoch(batch_size)
     trials = [{"seed": 0, "loss_scale": 1.0, **trial} for trial in trials]
     hyper = {name: np.array([trial[name] for trial in trials], np.float32) for name in trials[0]}
-    seeds = hyper.pop("seed").astype(np.uint32)
-    count = len(task.splits["train"][0])
-    orders = {seed: shuffled_rows(int(seed), count, batch_size, 0, max_steps) for seed in {*seeds}}
-    rows = np.stack([orders[seed] for seed in seeds])
-    splits = {name: task.splits[name] for name in ("train", "test")}
-    arguments = (task.init, task.loss, optimizer, hyper, seeds, rows, splits)
+    mapped = jax.default_backend() != "cpu" and not trace
+    start, step, measure = _programs(task.init, task.loss, optimizer, mapped)
     if trace:
-        _train_all.trace(*arguments)
+        first = {name: values[0] for name, values in hyper.items()}
+        rows = np.zeros(batch_size, np.int32)
+        step.trace(jax.eval_shape(start, first), first, rows, task.splits["train"], 0)
         return dict.fromkeys(("start", "peak", "train", "test"), np.full(len(trials), np.nan))
-    return jax.device_get(_train_all(*arguments))
+    data = jax.device_put({name: task.splits[name] for name in ("train", "test")})
+
+    def train(hyper: dict[str, np.ndarray]) -> dict[str, jax.Array]:
+        steps, count = int(hyper["steps"].max()), len(data["train"][0])
+        orders = [shuffled_rows(int(s), count, batch_size, 0, steps) for s in hyper["seed"].flat]
+        numbers = jax.device_put(hyper)
+        lane = start(numbers)
+        # A loop on the host keeps convolutions fast on a CPU, and never waits for an accelerator.
+        for index, rows in enumerate(np.stack(orders, axis=1) if mapped else orders[0]):
+            lane = step(lane, numbers, rows, data["train"], index)
+        finals = {name: measure(lane, split) for name, split in data.items()}
+        return jax.device_get(finals | {"start": lane.start, "peak": lane.peak})
+
+    if mapped:
+        return train(hyper)
+    results = [train(jax.tree.map(lambda x, i=i: x[i, ...], hyper)) for i in range(len(trials))]
+    return jax.tree.map(lambda *values: np.stack(values), *results)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _train_all(
-    init: Callable[[jax.Array], tuple[PyTree, PyTree]],
-    loss: Loss,
-    optimizer: Callable[..., optax.GradientTransformation],
-    hyper: dict[str, jax.Array],
-    seeds: jax.Array,
-    rows: jax.Array,
-    splits: dict[str, Batch],
-) -> dict[str, jax.Array]:
-    on_cpu = jax.default_backend() == "cpu"
-    longest = hyper["steps"].max()
+@functools.lru_cache(maxsize=32)
+def _programs(init: Any, loss: Loss, optimizer: Optimizer, mapped: bool) -> tuple[Any, Any, Any]:
+    """Returns the jitted functions that start, advance and measure one run or, mapped, several."""
 
-    def train(trial: tuple[dict[str, jax.Array], jax.Array, jax.Array]) -> dict[str, jax.Array]:
-        hyper, seed, rows = dict(trial[0]), *trial[1:]
-        scale = hyper.pop("loss_scale")
-        tx = optax.with_extra_args_support(optimizer(**hyper))
-        key = jax.random.fold_in(jax.random.key(seed), 2**31)
+    def build(hyper: Hyper) -> tuple[optax.GradientTransformationExtraArgs, jax.Array]:
+        own = {name: value for name, value in hyper.items() if name not in ("seed", "loss_scale")}
+        key = jax.random.key(hyper["seed"].astype(jnp.uint32))
+        return optax.with_extra_args_support(optimizer(**own)), key
 
-        def step(index: jax.Array, carry: Any) -> Any:
-            params, stats, state, losses = carry
-            batch = tuple(array[rows[index]] for array in splits["train"])
+    def start(hyper: Hyper) -> _Lane:
+        tx, key = build(hyper)
+        params, stats = init(key)
+        return _Lane(params, stats, tx.init(params), jnp.zeros(()), jnp.zeros(()))
 
-            def objective(params: PyTree) -> tuple[jax.Array, Any]:
-                metrics, moved = loss(params, stats, batch, jax.random.fold_in(key, index))
-                return scale * metrics["loss"], (metrics["loss"], moved)
+    def step(lane: _Lane, hyper: Hyper, rows: jax.Array, data: Batch, index: jax.Array) -> _Lane:
+        tx, key = build(hyper)
+        key = jax.random.fold_in(jax.random.fold_in(key, 2**31), index)
+        batch = tuple(array[rows] for array in data)
 
-            # The gradient is the usual one, and other optimizers ignore `value_fn`.
-            (_, (value, moved)), grads, value_fn = kbfgs_jax.differentiate(
-                objective, params, has_aux=True
-            )
-            updates, state = tx.update(grads, state, params, value_fn=value_fn)
-            # Mapped runs all go on until the longest ends; one that is over stays as it is.
-            after = optax.apply_updates(params, updates), moved, losses.at[index].set(value)
-            running = index < hyper["steps"]
-            params, stats, losses = optax.tree.where(running, after, (params, stats, losses))
-            return params, stats, state, losses
+        def objective(params: PyTree) -> tuple[jax.Array, Any]:
+            metrics, stats = loss(params, lane.stats, batch, key)
+            return hyper["loss_scale"] * metrics["loss"], (metrics["loss"], stats)
 
-        params, stats = init(jax.random.key(seed))
-        steps = (hyper["steps"] if on_cpu else longest).astype(jnp.int32)
-        carry = params, stats, tx.init(params), jnp.zeros(len(rows))
-        params, stats, _, losses = jax.lax.fori_loop(0, steps, step, carry)
-        finals = {name: _mean_loss(loss, params, stats, split) for name, split in splits.items()}
-        return finals | {"start": losses[0], "peak": losses.max()}
+        # The gradient is the usual one, and other optimizers ignore `value_fn`.
+        (_, (value, stats)), grads, value_fn = kbfgs_jax.differentiate(
+            objective, lane.params, has_aux=True
+        )
+        updates, opt_state = tx.update(grads, lane.opt_state, lane.params, value_fn=value_fn)
+        after = optax.apply_updates(lane.params, updates), stats, jnp.maximum(lane.peak, value)
+        # Mapped runs all go on until the longest ends; one that is over stays as it is.
+        before = lane.params, lane.stats, lane.peak
+        params, stats, peak = optax.tree.where(index < hyper["steps"], after, before)
+        return _Lane(params, stats, opt_state, jnp.where(index == 0, value, lane.start), peak)
 
-    trials = hyper, seeds, rows
-    return jax.lax.map(train, trials) if on_cpu else jax.vmap(train)(trials)
+    def measure(lane: _Lane, split: Batch) -> jax.Array:
+        # Evenly spaced examples, so that all of a text is represented.
+        total = len(split[0])
+        size = min(total, _MEASURE_BATCH)
+        rows = np.linspace(0, total - 1, min(total, MEASURED) // size * size).round().astype(int)
+        on = lambda rows: loss(lane.params, lane.stats, tuple(x[rows] for x in split), None)
+        return jax.lax.map(lambda rows: on(rows)[0]["loss"], rows.reshape(-1, size)).mean()
 
-
-def _mean_loss(loss: Loss, params: PyTree, stats: PyTree, split: Batch) -> jax.Array:
-    """Averages over evenly spaced examples, so that all of a text is represented."""
-    total = len(split[0])
-    size = min(total, _MEASURE_BATCH)
-    rows = np.linspace(0, total - 1, min(total, MEASURED) // size * size).round().astype(np.int32)
-
-    def on_batch(rows: jax.Array) -> jax.Array:
-        return loss(params, stats, tuple(array[rows] for array in split), None)[0]["loss"]
-
-    return jax.lax.map(on_batch, rows.reshape(-1, size)).mean()
+    if not mapped:
+        return jax.jit(start), jax.jit(step, donate_argnums=0), jax.jit(measure)
+    return (
+        jax.jit(jax.vmap(start)),
+        jax.jit(jax.vmap(step, (0, 0, 0, None, None)), donate_argnums=0),
+        jax.jit(jax.vmap(measure, (0, None))),
+    )

@@ -29,7 +29,7 @@ from ._kbfgs_sweep import sweep
 from ._kbfgs_tasks import RACED, problem
 
 # Multiples of the usual length. The outer rungs are run only if the target lies beyond the middle.
-_SHORT, _MIDDLE, _LONG = (0.25, 0.35, 0.5), (0.7, 1.0, 1.4), (2.0, 2.8, 4.0)
+_SHORT, _MIDDLE, _LONG = (0.18, 0.25, 0.35), (0.5, 0.7, 1.0), (1.4, 2.0, 2.8)
 _REFERENCE = "Muon"
 
 
@@ -70,8 +70,7 @@ class Course(NamedTuple):
     steps: int
 
     def sweep(self, who: Entrant, trials: list[dict[str, float]], **options: bool) -> Any:
-        longest = round(self.steps * _LONG[-1])
-        return sweep(self.task, who, trials, self.batch_size, longest, **options)
+        return sweep(self.task, who, trials, self.batch_size, **options)
 
 
 class Ladder(NamedTuple):

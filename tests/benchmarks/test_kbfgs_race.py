@@ -1,0 +1,48 @@
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks import synthetic
+from benchmarks.experiments._kbfgs_optimizers import ENTRANTS
+from benchmarks.experiments._kbfgs_sweep import sweep
+from benchmarks.experiments.kbfgs_race import steps_to_reach
+from benchmarks.training import Plan, train
+from tests.benchmarks.helpers import small_task
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [([9, 7, 3], 200), ([4, 3, 2], 25), ([9, 8, 7], math.inf), ([9, np.nan, 3], 400)],
+)
+def test_the_steps_to_a_target_are_interpolated_in_their_logarithm(losses, expected):
+    assert steps_to_reach([25, 100, 400], np.array(losses), 5) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "gpu"], ids=["one by one", "mapped"])
+def test_a_sweep_gives_the_shared_loops_losses(backend, monkeypatch):
+    task, sgd = small_task(), ENTRANTS["SGD with momentum"]
+    runs = [({"learning_rate": 0.1, "steps": 3}, 0), ({"learning_rate": 0.03, "steps": 6}, 1)]
+    plans = [Plan(sgd, hyper["steps"], 16, hyper, seed, steps_per_epoch=1) for hyper, seed in runs]
+    expected = [train(task, plan).final("test_loss") for plan in plans]
+    monkeypatch.setattr("jax.default_backend", lambda: backend)
+    found = sweep(task, sgd, [hyper | {"seed": seed} for hyper, seed in runs], 16)
+    np.testing.assert_allclose(found["test"], expected, rtol=1e-4)
+
+
+def test_a_curve_passes_through_its_three_points():
+    points = np.random.default_rng(3).uniform(2, 26, (300, 3, 2)).round().astype(int)
+    pictures = synthetic.curves(300, seed=3)[..., 0]
+    # The nearest pixel is at most 0.71 from a point, where the brightness is still 0.6.
+    assert pictures[np.arange(300)[:, None], points[..., 0], points[..., 1]].min() > 0.55 * 255
+    assert pictures.mean() < 0.1 * 255
+
+
+def test_faces_are_standardized_views_from_many_angles():
+    ramp = np.broadcast_to(np.arange(64, dtype=np.uint8)[:, None, None], (2, 64, 64, 1))
+    patches = synthetic.faces(ramp, 200)[..., 0]
+    assert (patches.mean(), patches.std()) == pytest.approx((0, 1), abs=1e-4)
+    down, across = (np.diff(patches, axis=axis).mean((1, 2)) for axis in (1, 2))
+    angles = np.degrees(np.arctan2(across, down))
+    assert -90.1 < angles.min() < -80
+    assert 80 < angles.max() < 90.1
