@@ -146,10 +146,12 @@ def functional_profile(
     """Returns `functional_distance` between each point of a line and both of its ends.
 
     The metrics are "distance from a", "distance from b", "disagreement with a" and "disagreement
-    with b". The ends keep their own running statistics; the points follow `batch_norm`.
+    with b". Recomputed running statistics are used for the ends too, so each is at 0 from itself.
     """
-    compare = _comparison(apply_fn, {"a": a, "b": b}, logits)
-    surface = evaluate(compare, line(a, b, num=num), data, **options)
+    segment = line(a, b, num=num)
+    networks = Evaluator(lambda *inputs: apply_fn(*inputs).sum(), segment, data, options)
+    ends = {"a": networks.network_at(np.zeros(1)), "b": networks.network_at(np.ones(1))}
+    surface = evaluate(_comparison(apply_fn, ends, logits), segment, data, **options)
     roots = {name: np.sqrt(surface[name]) for name in ("distance from a", "distance from b")}
     surface.values = roots | {k: v for k, v in surface.values.items() if k not in roots}
     return surface

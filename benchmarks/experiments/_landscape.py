@@ -136,8 +136,10 @@ class Problem:
 
     def tune(self, label: str, name: Optimizer, plan: Plan, by: str) -> Plan:
         """Tries learning rates, and goes on outward while the best is at an end of their range."""
-        count, trials = self.setup.rates, {}
-        pending = [i - (count - 1) // 2 for i in range(count)]
+        count = self.setup.rates
+        trials: dict[int, tuple[Plan, Result]] = {}
+        middle = 2 if self.model == "lstm" else 0  # It needs rates about ten times higher.
+        pending = [middle + i - (count - 1) // 2 for i in range(count)]
         while pending and len(trials) < 2 * count:
             grid = [{"learning_rate": _OPTIMIZERS[name][1] * 10 ** (pending[0] / 2)}]
             trials[pending.pop(0)] = self.run.tune(label, self.task, plan, grid, by)
@@ -147,8 +149,9 @@ class Problem:
         return trials[best][0]
 
     def tuned(self, label: str, name: Optimizer) -> dict[str, float]:
-        """The hyper-parameters with the lowest validation loss."""
-        return dict(self.tune(label, name, self.plan({"kind": kind_of(name)}), "valid_loss").hyper)
+        """The hyper-parameters with the best score on the validation split."""
+        by = self.score.replace("test", "valid")
+        return dict(self.tune(label, name, self.plan({"kind": kind_of(name)}), by).hyper)
 
     def train(self, label: str, plan: Plan, seed: int, start: PyTree = None) -> Result:
         """Trains, keeping the network. With `start`, the seed sets only the data order."""
@@ -199,12 +202,14 @@ def column(rows: Sequence[dict[str, float] | None], name: str) -> list[float]:
     return [math.nan if row is None else row[name] for row in rows]
 
 
-def draw_lines(ax: Any, lines: dict[str, Any], title: str, metric: str | None = None) -> None:
+def draw_lines(ax: Any, lines: dict[str, Any], title: str) -> None:
     """Draws labelled curves, leaving out those of runs that diverged."""
     for i, (name, line) in enumerate(lines.items()):
-        if line is not None and np.isfinite(line[metric or "loss"]).any():
-            line.plot(metric, ax=ax, log=False, label=name, color=f"C{i}")
+        if line is not None and np.isfinite(line["loss"]).any():
+            line.plot(ax=ax, log=False, label=name, color=f"C{i}")
     ax.set_title(title)
+    if ax.get_ylim()[1] > 50:
+        ax.set_yscale("log")
     if ax.lines:
         ax.legend()
 

@@ -28,7 +28,7 @@ SCALES = {
 
 def main(run: Run, settings: Settings) -> None:
     run.report.text(
-        "Each learning rate is tuned at gain 1, by validation loss, and kept for the other gains."
+        "Each learning rate is tuned at gain 1, by validation error, and kept for the other gains."
     )
     rows = []
     pictures: dict[str, dict[str, Any]] = {}
@@ -59,8 +59,6 @@ def main(run: Run, settings: Settings) -> None:
     with run.report.figure("lines", caption, 2, len(settings.gains), squeeze=False) as axes:
         for ax, (title, curves) in zip(axes.flat, pictures.items(), strict=False):
             draw_lines(ax, curves, title)
-            if any(line and line["loss"].max() > 50 for line in curves.values()):
-                ax.set_yscale("log")
 
 
 def _scaled(network: PyTree, gain: float) -> PyTree:

@@ -134,7 +134,6 @@ def _pictures(problem: Problem, ends: dict[str, PyTree]) -> None:
     stored = problem.measure(f"{model}, profile", profile, ends[first], ends[last])
     with problem.run.report.figure(f"{model}-lines", f"{model}: lines, first seed.", 1, 3) as axes:
         draw_lines(axes[0], outward, "from the start (0) through the end (1)")
-        axes[0].set_yscale("log")
         draw_lines(axes[1], {first: None} | between, f"from {first} (0) to another (1)")
         for end, name in {"a": first, "b": last}.items() if stored else ():
             surface = landscape_jax.Surface(**stored)

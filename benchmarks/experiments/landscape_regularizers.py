@@ -39,7 +39,7 @@ def main(run: Run, settings: Settings) -> None:
     run.report.text(
         "A basin's width is the mean, over three filter-normalized directions, of the distance "
         "within which the training loss rises by less than 0.1. Rates are tuned once for each "
-        "optimizer, by validation loss, with the first dropout rate and no weight decay."
+        "optimizer, by validation error, with the first dropout rate and no weight decay."
     )
     problems = {p: Problem(run, settings, settings.model, dropout=p) for p in settings.dropouts}
     rows: list[dict[str, Any]] = []

@@ -92,6 +92,13 @@ def test_the_ends_of_a_line_are_the_networks_with_recomputed_statistics(family):
     close(surface["loss"], [jax.jit(loss_fn)(tree, DATA) for tree in ends])
 
 
+def test_each_end_of_a_functional_profile_is_at_zero_from_itself():
+    a, b = (linen_variables(Linen(), DATA[0], seed) for seed in (0, 1))
+    profile = lj.functional_profile(Linen().apply, a, b, DATA[0], num=2)
+    close([profile["distance from a"][0], profile["distance from b"][1]], 0)
+    assert profile["distance from a"][1] > 0.1
+
+
 def test_the_batch_policy_is_training_mode(family):
     apply, loss_fn, a, b = family
     line = lj.line(a, b, num=3)
