@@ -18,7 +18,6 @@ from lab_jax._quantizers import Quantizer, binary
 from lab_jax._selection import Quantizers, assign, select
 from lab_jax._state import LossAwareState, blend, is_grid
 
-_BINARY = binary()
 _SECOND_MOMENT = second_moment()
 
 
@@ -57,7 +56,7 @@ def _seen_from_latent(
 def loss_aware(
     optimizer: optax.GradientTransformation,
     *,
-    quantizer: Quantizers = _BINARY,
+    quantizer: Quantizers | None = None,
     curvature: Curvature = _SECOND_MOMENT,
     mask: Mask | None = None,
     clip: ArrayLike | None = None,
@@ -77,7 +76,7 @@ def loss_aware(
         optimizer: Steps the latent weights and the leaves that stay float. It receives all extra
             arguments; `value_fn` is shifted so that its value at w is the loss at q.
         quantizer: One rule, a tree of rules (a prefix of the parameters will do), or a function
-            from the parameters to such a tree.
+            from the parameters to such a tree. The default is `binary()`.
         curvature: `second_moment`, `constant`, `hutchinson` or your own
             `Curvature`.
         mask: Which leaves to quantize: a tree of booleans or a function from the parameters to one.
@@ -110,10 +109,12 @@ def loss_aware(
         if value is not None:
             check_number(name, value, lambda number: number > 0, "positive or None")
     inner = optax.with_extra_args_support(optimizer)
+    # Not the default itself: `optax.inject_hyperparams` would take a callable one for a schedule.
+    rules = binary() if quantizer is None else quantizer
 
     def init(params: optax.Params) -> LossAwareState:
         leaves, weights, grids = by_name(params), {}, {}
-        for name, rule in assign(quantizer, params, select(mask, params)).items():
+        for name, rule in assign(rules, params, select(mask, params)).items():
             leaf = leaves[name]
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 leaf = jnp.zeros_like(leaf)
@@ -122,7 +123,6 @@ def loss_aware(
                 grids[name] = _fit(rule, jnp.result_type(leaf), weights[name], 1.0, None)
             except ValueError as error:
                 raise ValueError(f"Cannot quantize the leaf {label(name)}: {error}") from error
-        # `optax.tree.map_params` looks for its empty placeholder in the state.
         latent = mirror(params, weights)
         abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves.values())
         inner_state = inner.init(_widen(optax.tree.zeros_like(params) if abstract else params))
@@ -160,7 +160,7 @@ def loss_aware(
             hardness = jnp.minimum(count / anneal_steps, 1).astype(hardness.dtype)
 
         grids, moves = by_name(state.grids, is_grid), {}
-        for name, rule in assign(quantizer, params, weights).items():
+        for name, rule in assign(rules, params, weights).items():
             w, dtype = weights[name], jnp.result_type(leaves[name])
             grids[name] = _fit(rule, dtype, w, d[name], grids[name])
             target = project(grids[name], w, dtype)
@@ -240,7 +240,7 @@ def lab(
     """
     return loss_aware(
         _adam(learning_rate, weight_decay, b1, b2, eps),
-        quantizer=_BINARY if quantizer is None else quantizer,
+        quantizer=quantizer,
         curvature=second_moment(b2, eps),
         mask=mask,
         clip=clip,
@@ -267,7 +267,7 @@ def bwn(
     """
     return loss_aware(
         _adam(learning_rate, weight_decay, b1, b2, eps),
-        quantizer=_BINARY if quantizer is None else quantizer,
+        quantizer=quantizer,
         curvature=constant(),
         mask=mask,
         clip=clip,
