@@ -44,9 +44,14 @@ def restore_state(folder: Path, like: PyTree) -> PyTree:
     with _manager(folder) as manager:
         arrays = manager.restore(manager.latest_step(), args=wanted)["state"]
     targets, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
-        for array, leaf in zip(arrays, targets, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
+            if is_key(leaf)
+            else array
+            for array, leaf in zip(arrays, targets, strict=True)
+        ],
     )
 
 

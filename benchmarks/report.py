@@ -28,7 +28,7 @@ from .storage import plain
 
 FORMAT_VERSION = 1
 
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 11,
     "axes.titlesize": 12,
     "axes.spines.top": False,
@@ -43,14 +43,14 @@ class Spread(NamedTuple):
 
     mean: float
     deviation: float
-    count: int
+    runs: int
     diverged: int
 
     def __str__(self) -> str:
-        if self.diverged == self.count:
+        if self.diverged == self.runs:
             return "diverged"
         deviation = f" ± {self.deviation:.2g}" if math.isfinite(self.deviation) else ""
-        lost = f" ({self.diverged} of {self.count} diverged)" if self.diverged else ""
+        lost = f" ({self.diverged} of {self.runs} diverged)" if self.diverged else ""
         return cell_text(self.mean) + deviation + lost
 
 

@@ -38,7 +38,8 @@ def measure(
         done.set()
         watcher.join()
     peak = max(*readings, memory()) - readings[0] if memory else None
-    times, deadline = [], time.perf_counter() + seconds
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < deadline:
         times.append(_once(call))
     return Timing(statistics.median(times), min(times), max(times), first, peak)

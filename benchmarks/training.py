@@ -116,8 +116,8 @@ def train(
 ) -> Result:
     """Trains with each batch split over ``devices``, resuming from ``checkpoint_dir``."""
     mesh = _mesh(devices)
-    steps = plan.steps_per_epoch or task.steps_per_epoch(plan.batch_size)
-    task.steps_per_epoch(plan.batch_size)
+    one_pass = task.steps_per_epoch(plan.batch_size)
+    steps = plan.steps_per_epoch or one_pass
     feed = Feed(task.splits["train"], mesh)
     measured = {
         name: Feed(tuple(array[: plan.measure_limit] for array in task.splits[name]), mesh)
@@ -133,7 +133,8 @@ def train(
         }
         return row | plain(plan.probe(local(state)) if plan.probe else {})
 
-    state, history = _initial_state(task, plan), []
+    state = _initial_state(task, plan)
+    history: list[dict[str, Any]] = []
     checkpoints = Checkpoints(checkpoint_dir) if checkpoint_dir else None
     if checkpoints and (saved := checkpoints.restore(state)):
         state, history = saved
