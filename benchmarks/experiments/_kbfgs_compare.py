@@ -1,4 +1,4 @@
-"""Tunes several optimizers with one budget, repeats the best of each, and reports them."""
+"""Compares the untuned K-BFGS with other optimizers, each at the best of nine settings."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,20 +25,22 @@ def damped(dampings: Iterable[float], ratios: Sequence[float]) -> tuple[dict[str
     return tuple({"learning_rate": r * d, "damping": d} for d in dampings for r in ratios)
 
 
-def without(left_out: Callable[[str], bool]) -> Entrant:
-    """The default K-BFGS, with no factors for the leaves whose names are ``left_out``."""
+def untuned(left_out: Callable[[str], bool] = lambda name: False) -> Entrant:
+    """`kbfgs` at its defaults, with no factors for the leaves whose names are `left_out`."""
     mask = lambda params: jax.tree.map_with_path(lambda p, _: not left_out(leaf_name(p)), params)
-    return Entrant(lambda rate: kbfgs_jax.kbfgs(rate, mask=mask), ENTRANTS["K-BFGS"].grid)
+    setting = {"learning_rate": _kbfgs_optimizers.DEFAULTS["learning_rate"]}
+    return Entrant(lambda rate: kbfgs_jax.kbfgs(rate, mask=mask), (setting,))
 
 
 ENTRANTS = {
     **_kbfgs_optimizers.ENTRANTS,
-    "RMSprop": Entrant(lambda rate: optax.rmsprop(rate, momentum=0.9), rates(1e-4, 2)),
+    "RMSprop": Entrant(lambda rate: optax.rmsprop(rate, momentum=0.9), rates(8e-4, 2)),
     "K-BFGS(L) 2020": Entrant(
         lambda rate, damping: kbfgs_jax.kbfgs_2020(rate, damping, memory=100),
         _kbfgs_optimizers.ENTRANTS["K-BFGS 2020"].grid,
     ),
-    "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.03, 0.3, 3), (0.01, 0.03, 0.1))),
+    "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.3, 3, 10), (0.03, 0.1, 0.3))),
+    "K-BFGS": untuned(),
 }
 
 
@@ -79,7 +81,7 @@ def compare(
     by: str = "train_loss",
     more: Mapping[str, Entrant] = {},
 ) -> dict[str, Outcome]:
-    """Tunes each optimizer on one seed for the final value of ``by``, then runs all seeds."""
+    """Tunes each optimizer on the first seed for the final `by`, then runs the other seeds."""
     entrants, outcomes = {**ENTRANTS, **more}, {}
     if unknown := [name for name in contest.optimizers if name not in entrants]:
         raise UsageError(f"Unknown optimizer {unknown[0]!r}: choose from {', '.join(entrants)}.")
@@ -99,10 +101,14 @@ def compare(
         if name.startswith("K-BFGS"):
             plan = dataclasses.replace(plan, differentiate=kbfgs_jax.differentiate)
         before = set(run.report.arms)
-        plan, _ = run.tune(label, task, plan, grid, by)
+        plan, first = run.tune(label, task, plan, grid, by)
         lost = sum(arm["diverged"] for key, arm in run.report.arms.items() if key not in before)
         setting = ", ".join(f"{plan.hyper[key]:.2g}" for key in grid[0])
-        runs = run.repeat(label, task, plan, contest.seeds)
+        others = (dataclasses.replace(plan, seed=seed) for seed in run.seeds(contest.seeds)[1:])
+        runs = [first, *(run.train(f"{label}, seed {p.seed}", task, p) for p in others)]
+        rates_tried = sorted(trial["learning_rate"] for trial in grid)
+        if len(grid) > 1 and plan.hyper["learning_rate"] in (rates_tried[0], rates_tried[-1]):
+            setting += " (edge of the grid)"
         outcomes[name] = Outcome(setting, runs, f"{lost} of {len(grid)}")
     return outcomes
 

@@ -7,7 +7,7 @@ import kbfgs_jax
 
 from .. import models, tasks
 from ..run import Run
-from ._kbfgs_compare import Contest, compare, damped, draw, tabulate, without
+from ._kbfgs_compare import Contest, compare, damped, draw, tabulate, untuned
 from ._kbfgs_optimizers import Entrant
 
 OPTIMIZERS = (
@@ -23,7 +23,7 @@ MORE = {
         lambda rate, damping: kbfgs_jax.kbfgs_2021(rate, damping, update_period=20),
         damped((0.1, 1, 10), (0.03, 0.1, 0.3)),
     ),
-    "K-BFGS, no convolution factors": without(lambda name: "Conv" in name),
+    "K-BFGS, no convolution factors": untuned(lambda name: "Conv" in name),
 }
 
 

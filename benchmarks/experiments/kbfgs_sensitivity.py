@@ -12,7 +12,7 @@ import numpy as np
 import kbfgs_jax
 
 from ..run import Run
-from ._kbfgs_optimizers import Entrant
+from ._kbfgs_optimizers import DEFAULTS, Entrant
 from ._kbfgs_sweep import sweep
 from .kbfgs_autoencoder import build
 
@@ -21,8 +21,12 @@ Method = Literal["K-BFGS 2020", "K-BFGS 2021", "K-BFGS"]
 # Each method, and the rate and damping in the middle of its map.
 METHODS: dict[str, tuple[Callable[..., Any], float, float]] = {
     "K-BFGS 2020": (kbfgs_jax.kbfgs_2020, 0.3, 0.3),
-    "K-BFGS 2021": (kbfgs_jax.kbfgs_2021, 0.03, 0.3),
-    "K-BFGS": (lambda rate, damping: kbfgs_jax.kbfgs(rate, damping=damping), 0.1, 0.1),
+    "K-BFGS 2021": (kbfgs_jax.kbfgs_2021, 0.1, 1.0),
+    "K-BFGS": (
+        lambda rate, damping: kbfgs_jax.kbfgs(rate, damping=damping),
+        DEFAULTS["learning_rate"],
+        DEFAULTS["damping"],
+    ),
 }
 _NEAR = 1.1  # A run counts as good if it ends within this factor of its method's best.
 
@@ -39,7 +43,7 @@ class Settings:
 
 SCALES = {
     "smoke": Settings("tiny", ("K-BFGS 2021",), (1, 1000), batch_size=50, steps=2),
-    "small": Settings("narrow", factors=(0.1, 0.3, 1, 3, 10), batch_size=250, steps=240, seeds=2),
+    "small": Settings("narrow", factors=(0.1, 0.3, 1, 3, 10), batch_size=250, steps=240),
     "paper": Settings(),
 }
 

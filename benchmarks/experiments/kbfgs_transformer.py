@@ -6,7 +6,7 @@ import kbfgs_jax
 
 from .. import models, tasks
 from ..run import Run
-from ._kbfgs_compare import Contest, compare, damped, draw, tabulate, without
+from ._kbfgs_compare import Contest, compare, damped, draw, tabulate, untuned
 from ._kbfgs_optimizers import Entrant
 
 OPTIMIZERS = (
@@ -19,7 +19,7 @@ OPTIMIZERS = (
 )
 MORE = {
     "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.003, 0.03, 0.3), (0.03, 0.1, 0.3))),
-    "K-BFGS, no attention factors": without(lambda name: "Attention" in name),
+    "K-BFGS, no attention factors": untuned(lambda name: "Attention" in name),
 }
 
 
