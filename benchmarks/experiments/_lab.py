@@ -80,7 +80,6 @@ def plan(
     *,
     mask: Any = None,
     groups: Mapping[int, int] | None = None,
-    anneal_steps: int | None = None,
     gradient_bound: float | None = None,
     **options: Any,
 ) -> Plan:
@@ -94,7 +93,7 @@ def plan(
         else:
             train = lab_jax.lab if method.loss_aware else lab_jax.bwn
             rule = method.rule(groups=groups)
-            tx = train(rates, quantizer=rule, mask=mask, clip=1.0, anneal_steps=anneal_steps)
+            tx = train(rates, quantizer=rule, mask=mask, clip=1.0)
         return tx if gradient_bound is None else optax.chain(optax.clip(gradient_bound), tx)
 
     initialize = None if method.rule is None else lab_jax.init
@@ -134,16 +133,20 @@ def whitening(images: Images) -> Callable[[jax.Array], jax.Array]:
 
 
 class LSTM(nn.Module):
-    """The paper's character model: one LSTM layer on one-hot inputs, its four gates fused."""
+    """The paper's character model: one LSTM layer, its four gates fused."""
 
     vocabulary: int
     cells: int
     binary_activations: bool = False
+    embedding: int = 0  # The width of a float embedding; 0 gives the paper's one-hot inputs.
 
     @nn.compact
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         uniform = functools.partial(jax.random.uniform, minval=-0.08, maxval=0.08)
-        inputs = self.param("input", uniform, (self.vocabulary, 4 * self.cells))
+        inputs = self.param("input", uniform, (self.embedding or self.vocabulary, 4 * self.cells))
+        if self.embedding:
+            table = self.param("embedding", jax.random.normal, (self.vocabulary, self.embedding))
+            inputs = table @ inputs
         recurrent = self.param("recurrent", uniform, (self.cells, 4 * self.cells))
         bias = self.param("bias", nn.initializers.zeros, (1, 4 * self.cells))
         squash = lab_jax.sign if self.binary_activations else jnp.tanh
@@ -163,7 +166,7 @@ class LSTM(nn.Module):
 
 def lstm_plan(method: Method, task: tasks.Task, *recipe: Any, **options: Any) -> Plan:
     """Gives each of the eight gate matrices its own scale, and leaves the output layer float."""
-    mask = {"input": True, "recurrent": True, "bias": False, "output": False}
+    mask = lambda params: {name: name in ("input", "recurrent") for name in params}
     monitor = lambda grads, before, after: {"log_gradient_norm": _log_norm(grads)}
     options |= {"mask": mask, "groups": {-1: 4}, "gradient_bound": 5.0, "monitor": monitor}
     return plan(method, task, *recipe, **options)

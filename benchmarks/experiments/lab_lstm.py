@@ -20,13 +20,22 @@ class Settings:
     batch_size: int = 100
     learning_rates: tuple[float, ...] = (0.002,)  # Each method takes its best on validation.
     decay: _lab.Decay = "slow"
+    embedding: int = 0  # The width of a float embedding; 0 gives the paper's one-hot inputs.
+    measure_limit: int | None = None  # Windows of the validation and the test split.
     seeds: int = 1
 
 
 SCALES = {
     "smoke": Settings("python_docs", ("LAB",), 8, 10, epochs=1, steps_per_epoch=5, batch_size=8),
     "small": Settings(
-        methods=_lab.WEIGHT_METHODS, cells=128, epochs=3, learning_rates=(0.01,), decay="cosine"
+        methods=_lab.WEIGHT_METHODS,
+        epochs=4,
+        steps_per_epoch=100,
+        batch_size=32,
+        learning_rates=(0.005, 0.01),
+        decay="cosine",
+        embedding=64,  # One-hot inputs need several times as many steps.
+        measure_limit=600,
     ),
     "paper": Settings(),
 }
@@ -35,10 +44,13 @@ SCALES = {
 def main(run: Run, settings: Settings) -> None:
     text, runs, rates = run.text(settings.dataset), {}, {}
     for name, method in _lab.methods(settings.methods).items():
-        model = _lab.LSTM(len(text.vocabulary), settings.cells, method.binary_activations)
+        model = _lab.LSTM(
+            len(text.vocabulary), settings.cells, method.binary_activations, settings.embedding
+        )
         task = tasks.language_modelling(model, text, settings.length)
         recipe = (settings.epochs, settings.batch_size, 0.0, settings.decay)
-        plan = _lab.lstm_plan(method, task, *recipe, steps_per_epoch=settings.steps_per_epoch)
+        sizes = {key: getattr(settings, key) for key in ("steps_per_epoch", "measure_limit")}
+        plan = _lab.lstm_plan(method, task, *recipe, **sizes)
         rates[name], runs[name] = _lab.tuned_repeats(
             run, name, task, plan, settings.learning_rates, settings.seeds
         )

@@ -27,7 +27,7 @@ class Settings:
     epochs: int = 50
     batch_size: int = 100
     learning_rates: tuple[float, ...] = (1e-3, 3e-3, 1e-2)
-    anneal: float = 0.8  # The share of the run over which PARQ and we move onto the grid.
+    anneal: float = 0.8  # The share of the run over which PARQ moves onto the grid.
     valid: int = 10_000
     seeds: int = 3
 
@@ -42,11 +42,8 @@ SCALES = {
 
 
 def _our_plan(task: tasks.Task, levels: int, settings: Settings) -> Plan:
-    steps = int(settings.anneal * settings.epochs * task.steps_per_epoch(settings.batch_size))
     recipe = (settings.epochs, settings.batch_size, settings.learning_rates[0])
-    return _lab.plan(
-        _lab.METHODS[OURS[levels]], task, *recipe, "cosine", anneal_steps=steps or None
-    )
+    return _lab.plan(_lab.METHODS[OURS[levels]], task, *recipe, "cosine")
 
 
 def _task(run: Run, settings: Settings) -> tasks.Task:

@@ -37,25 +37,29 @@ class Settings:
     text_batch_size: int = 100
     text_learning_rate: float = 2e-3
     text_decay: _lab.Decay = "slow"
+    embedding: int = 0  # The width of a float embedding; 0 gives the paper's one-hot inputs.
+    measure_limit: int | None = None  # Windows of the text's validation and test splits.
     seeds: int = 1
 
 
 _SMALL = Settings(
     "fashion_mnist",
     network="mlp",
-    widths=(16, 64, 256),
-    depths=(1, 8),
-    epochs=6,
+    widths=(16, 256),
+    depths=(1, 6),
+    epochs=4,
     batch_size=100,
     learning_rate=0.01,
-    lengths=(10, 30, 100),
+    lengths=(5, 20, 100),
     cells=128,
     text_epochs=2,
-    text_steps_per_epoch=250,
+    text_steps_per_epoch=100,
     text_batch_size=32,
     text_learning_rate=0.01,
     text_decay="cosine",
-    seeds=2,
+    embedding=64,
+    measure_limit=600,
+    seeds=1,
 )
 SCALES = {
     "smoke": dataclasses.replace(
@@ -116,11 +120,16 @@ def _sweep_text(run: Run, settings: Settings) -> Sweep:
     text = run.text(settings.text)
 
     def train(name: str, method: _lab.Method, length: int) -> list[Result]:
-        model = _lab.LSTM(len(text.vocabulary), settings.cells, method.binary_activations)
+        model = _lab.LSTM(
+            len(text.vocabulary), settings.cells, method.binary_activations, settings.embedding
+        )
         task = tasks.language_modelling(model, text, length)
         recipe = (settings.text_epochs, settings.text_batch_size, settings.text_learning_rate)
-        steps = settings.text_steps_per_epoch
-        plan = _lab.lstm_plan(method, task, *recipe, settings.text_decay, steps_per_epoch=steps)
+        sizes = {
+            "steps_per_epoch": settings.text_steps_per_epoch,
+            "measure_limit": settings.measure_limit,
+        }
+        plan = _lab.lstm_plan(method, task, *recipe, settings.text_decay, **sizes)
         return run.repeat(f"{name}, {length} time steps", task, plan, settings.seeds)
 
     return {

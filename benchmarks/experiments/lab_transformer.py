@@ -23,6 +23,7 @@ class Settings:
     steps_per_epoch: int | None = None
     batch_size: int = 64
     learning_rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)  # Each method takes its best.
+    measure_limit: int | None = None  # Windows of the validation and the test split.
     seeds: int = 3
 
 
@@ -32,12 +33,13 @@ SCALES = {
         width=64,
         layers=2,
         dropout=0.0,
-        length=64,
+        length=32,
         epochs=4,
         steps_per_epoch=200,
-        batch_size=64,
+        batch_size=32,
         learning_rates=(1e-2,),
-        seeds=2,
+        measure_limit=1000,
+        seeds=1,
     ),
     "paper": Settings(),
 }
@@ -59,9 +61,8 @@ def main(run: Run, settings: Settings) -> None:
                 f"{name} has binary activations, which this model lacks: leave it out."
             )
         recipe = (settings.epochs, settings.batch_size, 0.0)
-        plan = _lab.plan(
-            method, task, *recipe, "cosine", mask=mask, steps_per_epoch=settings.steps_per_epoch
-        )
+        sizes = {key: getattr(settings, key) for key in ("steps_per_epoch", "measure_limit")}
+        plan = _lab.plan(method, task, *recipe, "cosine", mask=mask, **sizes)
         rates[name], runs[name] = _lab.tuned_repeats(
             run, name, task, plan, settings.learning_rates, settings.seeds
         )

@@ -48,7 +48,7 @@ class Settings:
 SCALES = {
     "smoke": Settings(("digits",), ("LAB",), 2, (), epochs=1, examples=300, valid=100),
     "small": Settings(
-        ("cifar10",), width=16, hidden=(128,), epochs=3, decay="cosine", examples=22_000, valid=2000
+        ("cifar10",), width=8, hidden=(128,), epochs=3, decay="cosine", examples=11_000, valid=1000
     ),
     "paper": Settings(),
 }
