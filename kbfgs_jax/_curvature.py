@@ -27,7 +27,8 @@ from kbfgs_jax._statistics import Probe, Rows
 # Of one update. From 32 on, OpenBLAS solves on threads of its own, which slow all of XLA's.
 PAIRS = 24
 _ROWS = 1024  # A layer with more rows in a batch is measured on a sample of about this many.
-_WIDEST = 2112  # Of a dense factor; 2048 inputs and a bias, padded.
+_WIDEST_INPUTS = 2112  # Of a dense factor; 2048 inputs and a bias, padded.
+_WIDEST_OUTPUTS = 512  # Beyond this, a dense H_g cost time and gained nothing.
 _ASPECT = 4  # A factor is dense only up to this many times as wide as the layer's other side.
 _MEMORY = 48  # The pairs that stand for any other factor.
 _OUTPUT_DAMPING = 3.0  # Gradients are a noisier guide than inputs, so they get this much more.
@@ -44,27 +45,27 @@ class Curvature(NamedTuple):
     peaks: jax.Array  # The last direction's leading right singular vectors, as rows.
 
 
-def _is_dense(size: int, other: int) -> bool:
+def _is_dense(size: int, other: int, widest: int) -> bool:
     # Up to four times the memory, a dense factor is also the cheaper one to multiply by.
-    return size <= min(max(_ASPECT * other, 4 * _MEMORY), _WIDEST)
+    return size <= min(max(_ASPECT * other, 4 * _MEMORY), widest)
 
 
 def dense_inputs(block: BlockShape) -> bool:
-    return not block.lookup and _is_dense(block.inputs, block.outputs)
+    return not block.lookup and _is_dense(block.inputs, block.outputs, _WIDEST_INPUTS)
 
 
 def identity(block: BlockShape, count: int, dtype: jnp.dtype, memory: int | None) -> Curvature:
     """Returns the curvature of `count` layers before any step."""
+    (n, k, lookup), ones = block, jnp.ones((count, 1), dtype)
 
-    def side(size: int, other: int, memory: int | None) -> Dense | Limited:
-        if memory is None and _is_dense(size, other):
-            return Dense.identity(jnp.ones((count, 1), dtype), size)
-        return Limited.identity(jnp.ones((count, 1), dtype), size, memory or _MEMORY)
+    def side(size: int, dense: bool, pairs: int = _MEMORY) -> Dense | Limited:
+        return Dense.identity(ones, size) if dense else Limited.identity(ones, size, pairs)
 
-    n, k, lookup = block
-    inputs = Diagonal(jnp.ones((count, n), dtype)) if lookup else side(n, k, None)
-    peaks = jnp.zeros((count, _safeguards.peak_count(n, k), k), dtype)
-    return Curvature(inputs, side(k, n, memory), peaks)
+    return Curvature(
+        Diagonal(jnp.ones((count, n), dtype)) if lookup else side(n, dense_inputs(block)),
+        side(k, _is_dense(k, n, _WIDEST_OUTPUTS)) if memory is None else side(k, False, memory),
+        jnp.zeros((count, _safeguards.peak_count(n, k), k), dtype),
+    )
 
 
 def warm(block: BlockShape, moments: Moments, damping: ArrayLike, memory: int | None) -> Curvature:
@@ -137,4 +138,4 @@ def refresh(
     columns = jnp.einsum("pk,snk->spn", mixtures[:, :k], momentum)
     input_pair = _pair(old.inputs, columns, input_rows, probe.inputs, input_gain)
     factors, taken = _block_bfgs.update([old.inputs, old.outputs], [input_pair, output_pair])
-    return Curvature(*factors, old.peaks), ~taken
+    return Curvature(factors[0], factors[1], old.peaks), ~taken

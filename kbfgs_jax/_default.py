@@ -22,8 +22,8 @@ from kbfgs_jax._network import Network, Scope
 from kbfgs_jax._safeguards import Budget
 from kbfgs_jax._sharding import AxisName
 
-LEARNING_RATE = 0.1
-DAMPING = 0.15
+LEARNING_RATE = 0.2
+DAMPING = 0.2
 _MOMENTUM = 0.9
 _UPDATE_PERIOD = 2
 _FALLBACK_SIZE = 0.15  # The root mean square of the direction of a leaf without factors.
@@ -230,14 +230,15 @@ def kbfgs(
     Three safeguards then set the step. The leading singular values of D are cut to one level. D
     is scaled so that each unit's weights move by about `learning_rate`; a leaf without factors
     follows its momentum, also at a set length. Last, the whole step is shortened if, to first
-    order, it would lower the loss by more than 2% plus 1.5 times what recent steps did. Nothing
+    order, it would lower the loss by more than 2.5% plus 1.5 times what recent steps did. Nothing
     depends on the scale of the loss. A batch whose gradient is not finite is skipped.
 
     Unlike the paper's, both factors are updated from Hessian actions, 24 pairs at a time, along
     the momentum. The actions are those of the second moments of the layer's inputs and of the
     gradients by its outputs, so a step needs no second pass. A layer with n inputs and k outputs
-    keeps n² + k² numbers besides the momentum. A side that is over four times the other, or over
-    2112, gets a limited-memory factor, and an embedding's input a diagonal one.
+    keeps n² + k² numbers besides the momentum. A wide side gets a limited-memory factor: over 2112
+    inputs, over 512 outputs, or over 192 and four times the other side. An embedding's input gets
+    a diagonal one.
 
     Args:
         learning_rate: A number or a schedule. It is a length, as in Muon, not a multiple of the

@@ -13,7 +13,7 @@ _DEEPEST_CUT = 0.01  # Below this share of the largest, a singular value may be 
 _STEEPEST = 4.0  # The largest singular value, over that of an orthogonal matrix of equal norm.
 _STIR = 0.01  # Noise in the tracked vectors, so that they can find a direction that is new.
 
-_SHARE = 0.02  # Of the loss, which one step may always promise to remove.
+_SHARE = 0.025  # Of the loss, which one step may always promise to remove.
 _TRUST = 1.5  # A step may also promise this many times what recent steps delivered.
 _FIRST_RATE = 0.03  # The limit on the learning rate starts here,
 _GROWTH = 1.2  # and rises by at most this factor a step.
@@ -74,8 +74,8 @@ class Budget(NamedTuple):
 
     @classmethod
     def empty(cls, dtype: jnp.dtype) -> "Budget":
-        zeros = (jnp.zeros((), kind) for kind in (dtype, dtype, dtype, bool))
-        return cls(*zeros, jnp.full((), _FIRST_RATE, dtype))
+        zero = lambda: jnp.zeros((), dtype)
+        return cls(zero(), zero(), zero(), jnp.zeros((), bool), jnp.full((), _FIRST_RATE, dtype))
 
     def record(self, loss: jax.Array, steps: jax.typing.ArrayLike) -> "Budget":
         """Takes in a batch's loss, `steps` steps after the last. One not finite is ignored."""

@@ -69,7 +69,7 @@ def sweep(
         return dict.fromkeys(("start", "peak", "train", "test"), np.full(len(trials), np.nan))
     data = jax.device_put({name: task.splits[name] for name in ("train", "test")})
 
-    def train(hyper: dict[str, np.ndarray]) -> dict[str, jax.Array]:
+    def train(hyper: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         steps, count = int(hyper["steps"].max()), len(data["train"][0])
         orders = [shuffled_rows(int(s), count, batch_size, 0, steps) for s in hyper["seed"].flat]
         numbers = jax.device_put(hyper)

@@ -70,9 +70,9 @@ def _lstm(run: Run, tiny: bool) -> Task:
     return tasks.language_modelling(model, text, 8 if tiny else 32)
 
 
+MNIST_ENCODERS = {"mnist-small": (256, 128, 64, 30), "mnist-paper": (1000, 500, 250, 30)}
 PROBLEMS = {
-    "mnist-small": Problem(_mnist((256, 128, 64, 30)), 1000, 300),
-    "mnist-paper": Problem(_mnist((1000, 500, 250, 30)), 1000, 300),
+    **{name: Problem(_mnist(encoder), 1000, 300) for name, encoder in MNIST_ENCODERS.items()},
     "curves": Problem(_curves, 1000, 300),
     "faces": Problem(_faces, 1000, 300),
     "cnn": Problem(_cnn, 256, 400),

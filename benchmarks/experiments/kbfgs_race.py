@@ -1,9 +1,10 @@
 """Seconds to reach tuned Muon's loss, for K-BFGS and its peers on six tasks.
 
-Every optimizer has the same schedule shape and nine tuning trials, judged by training loss. The
-target is Muon's mean training loss after a task's usual number of steps. A decaying schedule must
-know its length, so each optimizer then trains afresh at lengths on a ladder, and the length that
-reaches the target is interpolated. That length times the measured step is its time.
+Every optimizer has the same schedule shape and the same search, judged by training loss: the
+middle three of its nine settings, and three more beyond an edge that wins. The target is Muon's
+mean training loss after a task's usual number of steps. A decaying schedule must know its length,
+so each optimizer then trains afresh at lengths on a ladder, and the length that reaches the
+target is interpolated. That length times the measured step is its time.
 
 Losses do not depend on the hardware, and times are stored under the device's name. So the same
 command with the same ``--out`` on another machine reuses the losses and only times the steps.
@@ -11,7 +12,9 @@ command with the same ``--out`` on another machine reuses the losses and only ti
 
 import dataclasses
 import math
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,18 +22,18 @@ import numpy as np
 
 import kbfgs_jax
 
+from .. import peers
 from ..errors import UsageError
 from ..report import spread
 from ..run import Run
-from ..tasks import Task
 from ..training import Plan
-from ._kbfgs_optimizers import DEFAULTS, ENTRANTS, Entrant
+from ._kbfgs_optimizers import DEFAULTS, ENTRANTS, Entrant, rates
 from ._kbfgs_sweep import sweep
-from ._kbfgs_tasks import RACED, problem
+from ._kbfgs_tasks import MNIST_ENCODERS, RACED, problem
 
-# Multiples of the usual length. The outer rungs are run only if the target lies beyond the middle.
-_SHORT, _MIDDLE, _LONG = (0.18, 0.25, 0.35), (0.5, 0.7, 1.0), (1.4, 2.0, 2.8)
-_REFERENCE = "Muon"
+_RUNG = 2**0.5  # Each length on the ladder over the one before.
+_SHORTER_RUNGS = 4
+_REFERENCE, _UNTUNED = "Muon", "K-BFGS untuned"
 
 
 def _variant(grid: Iterable[dict[str, float]], **changes: float) -> Entrant:
@@ -38,8 +41,22 @@ def _variant(grid: Iterable[dict[str, float]], **changes: float) -> Entrant:
 
 
 _FIELD = ENTRANTS | {
+    "Muon": dataclasses.replace(ENTRANTS["Muon"], grid=rates(0.04, 1.5)),
+    # Its authors' setting is in the middle, with shorter steps before it and longer ones after.
+    "K-BFGS 2020": dataclasses.replace(
+        ENTRANTS["K-BFGS 2020"],
+        grid=tuple(
+            {"learning_rate": rate, "damping": damping}
+            for three, damping in (
+                ((0.03, 0.1, 0.3), 1),
+                ((0.1, 0.3, 1), 0.3),
+                ((0.1, 0.3, 1), 0.1),
+            )
+            for rate in three
+        ),
+    ),
     "K-BFGS": _variant(ENTRANTS["K-BFGS"].grid),
-    "K-BFGS untuned": _variant([{}]),
+    _UNTUNED: _variant([{}]),
     "K-BFGS with identity factors": _variant(ENTRANTS["K-BFGS"].grid, damping=math.inf),
 }
 
@@ -50,27 +67,39 @@ class Settings:
     optimizers: tuple[str, ...] = tuple(_FIELD)  # Muon runs in any case; it sets the target.
     seeds: int = 3
     length: float = 1.0  # Multiplies each task's usual number of steps.
+    longer_rungs: int = 3  # How far an optimizer that is behind may climb.
     timed_steps: int = 6  # The median of three such stretches is the time of a step; 0 for none.
+    kfac_dampings: tuple[float, ...] = (1.0, 10.0)  # kfac-jax's trials, on the MNIST tasks.
+    kfac_patience: float = 2.5  # It is stopped after this many times the untuned K-BFGS's time.
     tiny: bool = False
 
 
 SCALES = {
-    "smoke": Settings(("mnist-small",), ("K-BFGS untuned",), 1, 0.02, 1, tiny=True),
-    "small": Settings(("mnist-small",), ("Adam", "K-BFGS untuned"), 1),
+    "smoke": Settings(("mnist-small",), (_UNTUNED,), 1, 0.02, 1, 1, (), tiny=True),
+    "small": Settings(("mnist-small",), seeds=1, longer_rungs=1),
     "paper": Settings(),
 }
 
 
-class Course(NamedTuple):
-    """A task as it is raced."""
+class Course:
+    """A task as it is raced, with the losses found so far."""
 
-    name: str
-    task: Task
-    batch_size: int
-    steps: int
+    def __init__(self, run: Run, name: str, settings: Settings) -> None:
+        self.name, self._run, usual = name, run, problem(name)
+        self.task, self.steps = usual.build(run, settings.tiny), usual.scaled(settings.length)
+        self.batch_size = 16 if settings.tiny else usual.batch_size
+        self._found: dict[tuple[Entrant, str], np.ndarray] = {}
 
-    def sweep(self, who: Entrant, trials: list[dict[str, float]], **options: bool) -> Any:
-        return sweep(self.task, who, trials, self.batch_size, **options)
+    def losses(self, name: str, trials: list[dict[str, float]]) -> np.ndarray:
+        """Returns each trial's final training and test loss, with the shape (trials, 2)."""
+        keys = [(_FIELD[name], _spell(trial)) for trial in trials]
+        if not set(keys) <= self._found.keys():
+            title = f"{self.name}, {name}: " + "; ".join(map(_spell, trials))
+            found = self._run.arm(
+                title, lambda _: sweep(self.task, _FIELD[name], trials, self.batch_size)
+            )
+            self._found.update(zip(keys, np.stack([found["train"], found["test"]], 1), strict=True))
+        return np.array([self._found[key] for key in keys])
 
 
 class Ladder(NamedTuple):
@@ -96,43 +125,46 @@ def steps_to_reach(steps: list[int], losses: np.ndarray, target: float) -> float
     return steps[first - 1] * (steps[first] / steps[first - 1]) ** share
 
 
-def _course(run: Run, name: str, settings: Settings) -> Course:
-    usual = problem(name)
-    steps = usual.scaled(settings.length)
-    return Course(
-        name, usual.build(run, settings.tiny), 16 if settings.tiny else usual.batch_size, steps
-    )
+def _spell(hyper: dict[str, float]) -> str:
+    return ", ".join(f"{key} {value:g}" for key, value in hyper.items())
 
 
-def _tune(run: Run, course: Course, name: str) -> dict[str, float]:
-    who = _FIELD[name]
-    if len(who.grid) == 1:
-        return who.grid[0]
-    trials = [hyper | {"steps": course.steps} for hyper in who.grid]
-    losses = run.arm(f"{course.name}, {name}, tuning", lambda _: course.sweep(who, trials))["train"]
-    return who.grid[np.argmin(np.nan_to_num(losses, nan=np.inf))]
+def _tune(course: Course, name: str, seed: int) -> dict[str, float]:
+    grid, losses = _FIELD[name].grid, np.full(9, np.inf)
+    if len(grid) == 1:
+        return grid[0]
+
+    def best_after(part: slice) -> int:
+        trials = [hyper | {"steps": course.steps, "seed": seed} for hyper in grid[part]]
+        losses[part] = np.nan_to_num(course.losses(name, trials)[:, 0], nan=np.inf)
+        return int(np.argmin(losses))
+
+    best = best_after(slice(3, 6))
+    return grid[best if best == 4 else best_after(slice(0, 3) if best < 4 else slice(6, 9))]
 
 
 def _ladder(
-    run: Run, course: Course, name: str, hyper: dict[str, float], seeds: range, target: float | None
+    course: Course, name: str, hyper: dict[str, float], seeds: range, target: float, longer: int
 ) -> Ladder:
-    def climb(lengths: tuple[float, ...]) -> Ladder:
-        steps = [round(course.steps * length) for length in lengths]
-        trials = [hyper | {"steps": count, "seed": seed} for count in steps for seed in seeds]
-        compute = lambda _: course.sweep(_FIELD[name], trials)
-        losses = run.arm(f"{course.name}, {name}, lengths {lengths}", compute)
-        return Ladder(
-            steps, *(losses[split].reshape(len(steps), -1) for split in ("train", "test"))
-        )
+    """Walks from the usual length towards the target, until it lies between two rungs."""
+    rungs: dict[int, np.ndarray] = {}
 
-    rungs = [climb(_MIDDLE)]
-    means = rungs[0].train.mean(1)
-    if target is not None and means[0] <= target:
-        rungs.insert(0, climb(_SHORT))
-    elif target is not None and not (means <= target).any():
-        rungs.append(climb(_LONG))
-    steps, train, test = map(np.concatenate, zip(*rungs, strict=True))
-    return Ladder(steps.tolist(), train, test)
+    def reaches(rung: int) -> bool:
+        steps = max(1, round(course.steps * _RUNG**rung))
+        rungs[steps] = course.losses(name, [hyper | {"steps": steps, "seed": s} for s in seeds])
+        return rungs[steps][:, 0].mean() <= target
+
+    ahead = reaches(0)
+    further = range(-1, -_SHORTER_RUNGS - 1, -1) if ahead else range(1, longer + 1)
+    for rung in () if name == _REFERENCE else further:
+        if reaches(rung) != ahead:
+            break
+    losses = np.array([rungs[steps] for steps in sorted(rungs)])
+    return Ladder(sorted(rungs), losses[..., 0], losses[..., 1])
+
+
+def _device() -> str:
+    return jax.devices()[0].device_kind
 
 
 def _step_seconds(
@@ -150,22 +182,44 @@ def _step_seconds(
     )
     if name.startswith("K-BFGS"):
         plan = dataclasses.replace(plan, differentiate=kbfgs_jax.differentiate)
-    device = jax.devices()[0].device_kind
-    result = run.train(f"{course.name}, {name}, timing on {device}", course.task, plan)
+    result = run.train(f"{course.name}, {name}, timing on {_device()}", course.task, plan)
     # The first stretch is left out, since it also warms the caches.
     return math.nan if result.diverged else np.median(np.diff(result.column("seconds"))[1:]) / steps
 
 
+def _kfac(run: Run, course: Course, damping: float, target: float, limit: float) -> dict[str, Any]:
+    """Returns kfac-jax's row. It needs no schedule, so one run is timed until it is there."""
+
+    def compute(_: Path) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            np.save(examples := f"{folder}/examples.npy", course.task.splits["train"][0])
+            model = {"encoder": MNIST_ENCODERS[course.name], "batch_size": course.batch_size}
+            goal = {"damping": damping, "target": float(target), "limit": float(limit)}
+            return peers.call("kfac", "kfac.autoencoder", examples=examples, **model, **goal)
+
+    found = run.arm(f"{course.name}, kfac-jax, damping {damping:g}, on {_device()}", compute)
+    row = {"optimizer": "kfac-jax", "settings": f"adaptive, first damping {damping:g}"}
+    if found is None:
+        return row | {"settings": "not installed"}
+    steps, seconds, reached = found["steps"], found["seconds"], found["loss"] <= target
+    return row | {
+        "steps to target": steps if reached else f"over {steps} (loss {found['loss']:.4g})",
+        "ms a step": 1e3 * seconds / steps,
+        "seconds to target": seconds if reached else f"over {seconds:.3g}",
+    }
+
+
 def _race(run: Run, course: Course, settings: Settings) -> tuple[dict[str, Ladder], float]:
     ladders: dict[str, Ladder] = {}
-    rows, target, seconds = [], None, {}
+    rows: list[dict[str, Any]] = []
+    target, seconds = math.nan, {}
     for name in dict.fromkeys((_REFERENCE, *settings.optimizers)):
-        hyper = _tune(run, course, name)
+        hyper = _tune(course, name, run.seed)
         ladder = ladders[name] = _ladder(
-            run, course, name, hyper, run.seeds(settings.seeds), target
+            course, name, hyper, run.seeds(settings.seeds), target, settings.longer_rungs
         )
         usual = ladder.steps.index(course.steps)
-        target = ladder.train.mean(1)[usual] if target is None else target
+        target = ladder.train.mean(1)[usual] if name == _REFERENCE else target
         needed = steps_to_reach(ladder.steps, ladder.train.mean(1), target)
         optimizer = _FIELD[name]
         if optimizer not in seconds:
@@ -176,7 +230,7 @@ def _race(run: Run, course: Course, settings: Settings) -> tuple[dict[str, Ladde
         rows.append(
             {
                 "optimizer": name,
-                "settings": ", ".join(f"{key} {value:g}" for key, value in hyper.items()),
+                "settings": _spell(hyper),
                 f"training loss after {course.steps} steps": spread(ladder.train[usual]),
                 "test loss": spread(ladder.test[usual]),
                 "steps to target": round(needed) if reached else f"over {ladder.steps[-1]}",
@@ -185,6 +239,11 @@ def _race(run: Run, course: Course, settings: Settings) -> tuple[dict[str, Ladde
                 "seconds to target": needed * step if timed and reached else None,
             }
         )
+    ours = next((row["seconds to target"] for row in rows if row["optimizer"] == _UNTUNED), None)
+    # kfac-jax needs an older JAX, whose environment is set up for a CPU.
+    if ours and course.name in MNIST_ENCODERS and jax.default_backend() == "cpu":
+        limit = settings.kfac_patience * ours
+        rows += [_kfac(run, course, damping, target, limit) for damping in settings.kfac_dampings]
     run.report.table(f"{course.name}, batch {course.batch_size}", rows)
     return ladders, target
 
@@ -198,7 +257,7 @@ def _check(settings: Settings) -> None:
 
 def main(run: Run, settings: Settings) -> None:
     _check(settings)
-    races = {name: _race(run, _course(run, name, settings), settings) for name in settings.tasks}
+    races = {name: _race(run, Course(run, name, settings), settings) for name in settings.tasks}
     caption = "Final training loss of runs of each length. The dotted line is the target."
     columns = min(len(races), 3)
     shape = -(-len(races) // columns), columns
@@ -217,6 +276,7 @@ def main(run: Run, settings: Settings) -> None:
 def trace(run: Run, settings: Settings) -> None:
     _check(settings)
     for name in settings.tasks:
-        course = _course(run, name, settings)
+        course = Course(run, name, settings)
         for who in {_FIELD[name] for name in settings.optimizers}:
-            course.sweep(who, [who.grid[0] | {"steps": course.steps}], trace=True)
+            trial = who.grid[0] | {"steps": course.steps}
+            sweep(course.task, who, [trial], course.batch_size, trace=True)

@@ -1,0 +1,75 @@
+"""kfac-jax on the MNIST autoencoders, adapting its own rate, momentum and damping."""
+
+import itertools
+import time
+from typing import Any
+
+import numpy as np
+
+_CHECK_PERIOD = 20  # Steps between looks at the loss, which are outside the clock.
+
+
+def autoencoder(
+    examples: str, encoder: list[int], batch_size: int, damping: float, target: float, limit: float
+) -> dict[str, float]:
+    """Trains until the loss reaches ``target`` or ``limit`` seconds pass, compiling aside.
+
+    Args:
+        examples: An ``.npy`` file of uint8 images.
+        encoder: The widths after the input.
+        batch_size: Examples in a step.
+        damping: The first damping.
+        target: A training loss, measured on 10,000 evenly spaced examples.
+        limit: Seconds of training.
+
+    Returns:
+        The ``steps`` and ``seconds`` spent, and the last ``loss``.
+    """
+    import jax
+    import jax.numpy as jnp
+    import kfac_jax
+    import optax
+
+    from ..models import Autoencoder
+
+    images = np.load(examples, allow_pickle=False)
+    pixels = jnp.asarray(images.reshape(len(images), -1) / np.float32(255))
+    model, key, random = Autoencoder(tuple(encoder)), jax.random.key(0), np.random.default_rng(0)
+    measured = pixels[:: max(1, len(pixels) // 10_000)]
+    draw = lambda: pixels[random.choice(len(pixels), batch_size, replace=False)]
+
+    def loss(params: Any, batch: jax.Array) -> jax.Array:
+        logits = model.apply(params, batch)
+        kfac_jax.register_sigmoid_cross_entropy_loss(logits, batch)
+        return optax.sigmoid_binary_cross_entropy(logits, batch).sum(-1).mean()
+
+    optimizer = kfac_jax.Optimizer(
+        jax.value_and_grad(loss),
+        l2_reg=0.0,
+        use_adaptive_learning_rate=True,
+        use_adaptive_momentum=True,
+        use_adaptive_damping=True,
+        initial_damping=damping,
+        num_burnin_steps=0,
+    )
+    measure = jax.jit(loss)
+
+    def train(most_steps: float) -> dict[str, float]:
+        params, seconds = model.init(key, pixels[:2]), 0.0
+        state = optimizer.init(params, key, draw())
+        for step in itertools.count(1):
+            batch, step_key = jax.block_until_ready((draw(), jax.random.fold_in(key, step)))
+            started = time.perf_counter()
+            params, state, _ = jax.block_until_ready(
+                optimizer.step(params, state, step_key, batch=batch, global_step_int=step - 1)
+            )
+            seconds += time.perf_counter() - started
+            over = step >= most_steps or (most_steps == np.inf and seconds >= limit)
+            if over or step % _CHECK_PERIOD == 0:
+                value = float(measure(params, measured))
+                if over or not value > target:
+                    break
+        return {"steps": step, "seconds": seconds, "loss": value}
+
+    train(most_steps=5)  # Compiles each kind of step.
+    return train(most_steps=np.inf)
