@@ -5,6 +5,7 @@ optimizer's state describes itself to `pack` and `summary`, yet any checkpointer
 Codes are computed as floats, which lets a NaN weight show in the result.
 """
 
+import functools
 import itertools
 from typing import NamedTuple, TypeAlias
 
@@ -132,6 +133,7 @@ def scale_of(x: jax.Array, scale: jax.Array, negative: jax.Array | None) -> jax.
     return jnp.where(x < 0, spread(negative, x.shape), spread(scale, x.shape))
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def project(grid: Grid, w: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds weights to the grid."""
     return (grid.codes(w) * scale_of(w, grid.scale, negative_scale(grid))).astype(dtype)

@@ -17,7 +17,7 @@ _LONGEST_FOLD = 8  # At 16, the longer rules are no longer unrolled and vectoriz
 _SMALLEST_FOLDED = 2**14  # Smaller leaves stay in the cache anyway.
 
 
-def largest_divisor(number: int, limit: int) -> int:
+def _largest_divisor(number: int, limit: int) -> int:
     """Returns the largest divisor of `number` up to `limit`."""
     return max(divisor for divisor in range(1, limit + 1) if number % divisor == 0)
 
@@ -96,7 +96,7 @@ class Groups:
         long. It fuses a joint reduction with its operands, and vectorizes one that is short.
         """
         shape, dtype = blocks[0].shape, blocks[0].dtype
-        folds = {axis: largest_divisor(shape[axis], _LONGEST_FOLD) for axis in self._inner_axes}
+        folds = {axis: _largest_divisor(shape[axis], _LONGEST_FOLD) for axis in self._inner_axes}
         axis = max(folds, key=lambda axis: folds[axis])
         split = [x.reshape(*shape[:axis], -1, folds[axis], *shape[axis + 1 :]) for x in blocks]
         start = [jnp.array(0 if n < sums else -jnp.inf, dtype) for n in range(len(blocks))]

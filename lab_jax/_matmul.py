@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,6 @@ from jax.typing import ArrayLike, DTypeLike
 from _lossax.trees import wide_dtype
 from lab_jax._activations import sign
 from lab_jax._grids import scale_of
-from lab_jax._groups import largest_divisor
 from lab_jax._packed import WORD_BITS, PackedArray, is_packed, to_codes, to_words
 from lab_jax._sharding import on_auto_axes
 
@@ -36,10 +37,18 @@ def _fused_sum(x: jax.Array, axis: int) -> jax.Array:
     return jnp.maximum(*jax.lax.reduce((x, x), (zero, zero), add, (axis,)))
 
 
-def _sum_words(x: jax.Array, longest: int) -> jax.Array:
-    """Sums the middle of three axes, first in runs short enough to be unrolled and vectorized."""
-    run = largest_divisor(x.shape[1], longest)
-    return _fused_sum(x.reshape(len(x), x.shape[1] // run, run, x.shape[2]), 2).sum(1)
+def _sum_words(terms: Callable[[slice], jax.Array], count: int, run: int) -> jax.Array:
+    """Sums `terms(words)`, of shape `(batch, words, columns)`, over `count` words.
+
+    It adds runs of words first, which are short enough to be unrolled and vectorized.
+    """
+
+    def total(start: int, stop: int) -> jax.Array:
+        x = terms(slice(start, stop))
+        return _fused_sum(x.reshape(len(x), -1, min(run, stop - start), x.shape[2]), 2).sum(1)
+
+    edges = sorted({0, count - count % run, count})
+    return functools.reduce(jnp.add, itertools.starmap(total, itertools.pairwise(edges)))
 
 
 def _by_popcount(x: jax.Array, kernel: PackedArray) -> jax.Array:
@@ -47,7 +56,8 @@ def _by_popcount(x: jax.Array, kernel: PackedArray) -> jax.Array:
     signs = to_words((x >= 0)[:, :, None])
     count = lambda words: jax.lax.population_count(words).astype(jnp.int32)
     if len(x) <= _POPCOUNT_CHUNK:
-        return x.shape[1] - 2 * _sum_words(count(signs ^ kernel.words), longest=32)
+        terms = lambda words: count(signs[:, words] ^ kernel.words[:, words])
+        return x.shape[1] - 2 * _sum_words(terms, signs.shape[1], run=32)
     # Longer batches repay a transposed copy of the kernel, along which a whole sum vectorizes.
     columns = kernel.words.mT
     padded = jnp.pad(signs.mT, ((0, -len(x) % _POPCOUNT_CHUNK), (0, 0), (0, 0)))
@@ -70,11 +80,13 @@ def _by_tables(x: jax.Array, kernel: PackedArray) -> jax.Array:
     """Looks up each byte of the kernel among the 256 signed sums of its eight inputs."""
     eights = _pad_to_words(x).reshape(-1, 8)
     tables = (eights @ _byte_signs(x.dtype)).reshape(len(x), -1, 4, 256)
-    found = [
-        jnp.take_along_axis(tables[:, :, n], _byte(kernel.words, n), 2, mode="promise_in_bounds")
-        for n in range(4)
-    ]
-    return _sum_words(functools.reduce(jnp.add, found), longest=4)
+
+    def look_up(words: slice, n: int) -> jax.Array:
+        index = _byte(kernel.words[:, words], n)
+        return jnp.take_along_axis(tables[:, words, n], index, 2, mode="promise_in_bounds")
+
+    terms = lambda words: functools.reduce(jnp.add, (look_up(words, n) for n in range(4)))
+    return _sum_words(terms, tables.shape[1], run=4)
 
 
 def _by_wide_tables(x: jax.Array, kernel: PackedArray) -> jax.Array:

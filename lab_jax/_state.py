@@ -29,6 +29,7 @@ def is_grid(node: Any) -> bool:
     return isinstance(node, Grid)
 
 
+@jax.jit
 def blend(latent: jax.Array, quantized: jax.Array, hardness: jax.Array) -> jax.Array:
     """Returns the point part of the way from the latent weights to the quantized ones."""
     between = (latent + hardness * (quantized - latent)).astype(quantized.dtype)
