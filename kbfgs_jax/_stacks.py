@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 
-def pad_to(x: jax.Array, *sizes: int) -> jax.Array:
-    """Appends zeros to the last axes until they have the given sizes."""
+def pad_to(x: jax.Array, *sizes: int, fill: int = 0) -> jax.Array:
+    """Appends `fill` to the last axes until they have the given sizes."""
     shape = (*x.shape[: x.ndim - len(sizes)], *sizes)
     padding = [(0, new - old, 0) for new, old in zip(shape, x.shape, strict=True)]
-    return x if shape == x.shape else lax.pad(x, np.zeros((), x.dtype), padding)
+    return x if shape == x.shape else lax.pad(x, np.array(fill, x.dtype), padding)
 
 
 def unstack(stack: jax.Array, counts: Sequence[int]) -> list[jax.Array]:

@@ -48,6 +48,14 @@ class Rows(NamedTuple):
         return self.replicas.average(jnp.matmul(self.local.mT, self.local, precision=precision))
 
 
+class _Sample(NamedTuple):
+    """One layer's part of `Rows`. The scale is applied once, to the whole stack."""
+
+    rows: jax.Array
+    scale: np.ndarray
+    counts: np.ndarray
+
+
 def _is_plain(indices: np.ndarray, size: int) -> bool:
     return np.array_equal(indices.ravel(), np.arange(size))
 
@@ -142,7 +150,7 @@ class LayerProbe:
         size: int,
         limit: int | None,
         scale: np.ndarray,
-    ) -> Rows:
+    ) -> _Sample:
         """Gathers about `limit` rows a matrix, weighted so that RᵀR estimates the full sum."""
         splits = {p.site: self._replicas.splitting(p.site.result) for p, _ in self._sites}
         count = lambda stride: _tally(
@@ -159,22 +167,22 @@ class LayerProbe:
                 rows *= weights[..., None, :, None].astype(self._dtype)
             parts.append(_rows.arrange(rows, placement.matrices, columns, self._stack, size))
         counts = count(wanted).astype(self._dtype)[:, None]
-        return Rows(jnp.concatenate(parts, axis=1) * scale, counts, self._replicas)
+        return _Sample(jnp.concatenate(parts, axis=1), scale, counts)
 
-    def input_rows(self, size: int, limit: int | None) -> Rows:
+    def input_rows(self, size: int, limit: int | None) -> _Sample:
         def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
             rows = _over_loops(placement.site.product.rows, placement.site)(reading.data, chosen)
             columns = np.where(placement.inputs < 0, -1, placement.inputs % self._inputs)
             if self._bias is None:
                 return rows, columns
             last = [(0, 0)] * (columns.ndim - 1) + [(0, 1)]
-            rows = jnp.pad(rows, [(0, 0), *last], constant_values=1)
+            rows = pad_to(rows, rows.shape[-1] + 1, fill=1)
             return rows, np.pad(columns, last, constant_values=self._inputs)
 
         scale = np.sqrt(self.positions / self._rows)
         return self._sample(read, size, limit, scale[..., None])
 
-    def output_rows(self, size: int, limit: int | None) -> Rows:
+    def output_rows(self, size: int, limit: int | None) -> _Sample:
         def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
             site, (groups, outputs) = placement.site, placement.outputs.shape[-2:]
 
@@ -257,11 +265,11 @@ class Probe:
         """Returns the diagonal of A: (stack, inputs)."""
         return self.positions * self._mean(power=2)
 
-    def _stack_rows(self, parts: Sequence[Rows]) -> Rows:
-        most = max(part.local.shape[1] for part in parts)
-        padded = [pad_to(part.local, most, part.local.shape[2]) for part in parts]
-        counts = np.concatenate([part.count for part in parts])
-        return Rows(jnp.concatenate(padded), counts, self._replicas)
+    def _stack_rows(self, parts: Sequence[_Sample]) -> Rows:
+        most = max(part.rows.shape[1] for part in parts)
+        rows = jnp.concatenate([pad_to(part.rows, most, part.rows.shape[2]) for part in parts])
+        scale = np.concatenate([part.scale for part in parts])
+        return Rows(rows * scale, np.concatenate([part.counts for part in parts]), self._replicas)
 
     def input_rows(self, limit: int | None = None) -> Rows:
         """Returns A as rows, estimated from about `limit` of them if there are more."""
@@ -274,9 +282,8 @@ class Probe:
     def gram(self) -> jax.Array:
         """Returns A: (stack, inputs, inputs)."""
         # One layer at a time, since a convolution's patches are far larger than its input.
-        return jnp.concatenate(
-            [x.input_rows(self._block.inputs, None).gram() for x in self._layers]
-        )
+        samples = (layer.input_rows(self._block.inputs, None) for layer in self._layers)
+        return jnp.concatenate([self._stack_rows([sample]).gram() for sample in samples])
 
     def output_mean(self) -> jax.Array:
         """Returns z̄, the mean pre-activation with its bias: (stack, outputs)."""

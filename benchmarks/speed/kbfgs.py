@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -113,16 +112,17 @@ def compilation(bench: Bench) -> None:
     loss, params, batch = _mlp(64, depth, 32)
 
     def compile_time(tx: Any) -> Timing:
-        carry, started = (params, jax.eval_shape(tx.init, params)), time.perf_counter()
-        jax.jit(functools.partial(_step, tx, loss)).lower(carry, batch).compile()
-        seconds = time.perf_counter() - started
-        return Timing(
-            median=seconds, lowest=seconds, highest=seconds, first=seconds, peak_bytes=None
-        )
+        carry = params, jax.eval_shape(tx.init, params)
 
-    compile_time(optax.sgd(0.1))  # Fills JAX's own caches, which would favour whoever ran later.
+        def compile_afresh() -> None:
+            if bench.size != "smoke":
+                jax.clear_caches()
+            jax.jit(functools.partial(_step, tx, loss)).lower(carry, batch).compile()
+
+        return bench.time(compile_afresh, seconds=0)
+
     adam = {"Adam": compile_time(optax.adam(1e-3))}
-    for name in bench.pick(("kbfgs",), tuple(_METHODS), ("kbfgs",)):
+    for name in bench.pick(("kbfgs",), ("kbfgs", "kbfgs_2020"), ("kbfgs",)):
         bench.row(f"{name}: trace and compile {depth} layers", compile_time(_METHODS[name]()), adam)
 
 
