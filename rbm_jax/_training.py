@@ -184,7 +184,8 @@ class Trainer:
         self, layers: tuple[Layer, ...], below: tuple[Layer, ...], v: jax.Array
     ) -> list[jax.Array]:
         every = (*below, *layers)
-        return inputs_of(every, split_rows(every[0].as_visible(v)))[len(below) :]
+        v = every[0].as_visible(v).astype(wide_dtype(every[0].kernel[...]))
+        return inputs_of(every, split_rows(v))[len(below) :]
 
 
 def _batch_means(layer: Layer, v: jax.Array) -> Offsets:

@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 _BLOCK = 2500
-_PASSES = 8
 
 
 class Machine(NamedTuple):
@@ -23,9 +22,14 @@ class Machine(NamedTuple):
     ridge: float
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=(3, 5))
 def predict(
-    train: jax.Array, labels: jax.Array, queries: jax.Array, classes: int, machine: Machine
+    train: jax.Array,
+    labels: jax.Array,
+    queries: jax.Array,
+    classes: int,
+    machine: Machine,
+    passes: int = 8,
 ) -> jax.Array:
     """Fits on `train` and returns the class of each query."""
     count, size = len(train), min(_BLOCK, len(train))
@@ -50,22 +54,34 @@ def predict(
         return weights.at[rows].add(step), None
 
     rng = np.random.default_rng(0)
-    orders = [np.resize(rng.permutation(count), (-(-count // size), size)) for _ in range(_PASSES)]
+    orders = [np.resize(rng.permutation(count), (-(-count // size), size)) for _ in range(passes)]
     weights, _ = jax.lax.scan(solve_block, jnp.zeros_like(targets), jnp.concatenate(orders))
     scores = jax.lax.map(lambda x: apply(kernel(x[None]), weights)[0], queries, batch_size=size)
     return jnp.where(jnp.isfinite(scores).all(), scores.argmax(1), -1)
 
 
 def error(
-    train: jax.Array, labels: np.ndarray, queries: jax.Array, truth: np.ndarray, machine: Machine
+    train: jax.Array,
+    labels: np.ndarray,
+    queries: jax.Array,
+    truth: np.ndarray,
+    machine: Machine,
+    passes: int = 8,
 ) -> float:
     """The percentage of queries that are classified wrongly."""
-    guesses = predict(train, labels, queries, int(labels.max()) + 1, machine)
+    guesses = predict(train, labels, queries, int(labels.max()) + 1, machine, passes)
     return 100 * float(np.mean(np.asarray(guesses) != truth))
 
 
-def tune(features: jax.Array, labels: np.ndarray, grid: Sequence[Machine]) -> tuple[Machine, float]:
-    """Returns the best machine on the last sixth of the examples, and its error there."""
+def tune(features: jax.Array, labels: np.ndarray, grid: Sequence[Machine], passes: int) -> Machine:
+    """Returns the machine that is best on the last sixth of the examples."""
     cut = len(features) * 5 // 6
     split = features[:cut], labels[:cut], features[cut:], labels[cut:]
-    return min(((machine, error(*split, machine)) for machine in grid), key=lambda pair: pair[1])
+    return min(grid, key=lambda machine: error(*split, machine, passes))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def project(train: jax.Array, test: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """Keeps the leading principal components, which makes the kernel cheap enough for a CPU."""
+    _, vectors = jnp.linalg.eigh(jnp.cov(train[:10_000].T))
+    return train @ vectors[:, -count:], test @ vectors[:, -count:]

@@ -37,7 +37,7 @@ class Settings:
 
 SCALES = {
     "smoke": Settings("digits", 100, 297, 8, 4, (1,), (0.1,), 1, 1),
-    "small": Settings(trials=(1, 255), weights=(0.01, 0.1, 1.0), epochs=4),
+    "small": Settings(width=128, trials=(1, 255), weights=(0.01, 0.1, 1.0), epochs=2, seeds=2),
     "paper": Settings(),
 }
 

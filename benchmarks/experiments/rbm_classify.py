@@ -35,11 +35,22 @@ class Settings:
     gammas: tuple[float, ...] = (1.0, 2.0, 4.0)  # The classifier's kernel widths, to choose from.
     ridge: float = 0.01
     tuning: int = 12_000  # Training images on which the width is chosen.
+    components: int | None = None  # If set, the classifier sees this many principal components.
+    passes: int = 8  # Of its solver.
 
 
 SCALES = {
     "smoke": Settings(("digits",), 297, (2,), (255,), 1, None, 1, (1.0,)),
-    "small": Settings(train=5000, channels=(16, 32), epochs=5, seeds=1, tuning=3000),
+    "small": Settings(
+        ("mnist", "fashion_mnist"),
+        None,
+        (16, 32),
+        epochs=3,
+        seeds=1,
+        tuning=6000,
+        components=200,
+        passes=4,
+    ),
     "paper": Settings(),
 }
 
@@ -62,10 +73,12 @@ def main(run: Run, settings: Settings) -> None:
             rows.append(row)
             if "pictures" in results[0]:
                 shown[f"N = {n}"] = results[0]["pictures"]
-        error = run.arm(f"{dataset}, pixels", functools.partial(_baseline, settings, images))
-        rows.append({"data": dataset, "features": "pixels", "test error, %": error})
         with run.report.figure(dataset, f"{dataset}: reconstructions.", size=(8, 2.1)) as ax:
             _rbm.draw(ax, np.concatenate(list(shown.values())), _SHOWN, list(shown))
+    for dataset in settings.datasets:
+        baseline = functools.partial(_baseline, settings, run.images(dataset).head(settings.train))
+        error = run.arm(f"{dataset}, pixels", baseline)
+        rows.append({"data": dataset, "features": "pixels", "test error, %": error})
     run.report.table("A least-squares SVM with a Gaussian kernel, on the top hidden means", rows)
 
 
@@ -96,7 +109,14 @@ def _baseline(settings: Settings, images: Images, _: Path) -> float:
 
 
 def _classify(settings: Settings, images: Images, encode: Any) -> float:
-    train, labels = encode(images.train_images), images.train_labels
+    train, test, labels = (
+        encode(images.train_images),
+        encode(images.test_images),
+        images.train_labels,
+    )
+    if settings.components:
+        train, test = _rbm_kernel.project(train, test, settings.components)
     grid = [_rbm_kernel.Machine(gamma, settings.ridge) for gamma in settings.gammas]
-    machine, _ = _rbm_kernel.tune(train[: settings.tuning], labels[: settings.tuning], grid)
-    return _rbm_kernel.error(train, labels, encode(images.test_images), images.test_labels, machine)
+    first = slice(settings.tuning)
+    machine = _rbm_kernel.tune(train[first], labels[first], grid, settings.passes)
+    return _rbm_kernel.error(train, labels, test, images.test_labels, machine, settings.passes)

@@ -29,6 +29,7 @@ class Settings:
     channels: tuple[int, ...] = (64, 128, 256, 256)
     widths: tuple[int, ...] = (1000, 500, 200, 100)
     epochs: int = 500
+    batch_size: int = _rbm.BATCH_SIZE
     min_steps: int = 0  # A small set gets more epochs, to reach this many steps.
     learning_rate: float | None = None
     sweeps: int = 1000
@@ -37,18 +38,19 @@ class Settings:
 
 
 SCALES = {
-    "smoke": Settings(("digits",), 128, (2,), (4,), 1, 0, None, 2, 24, features.PIXELS),
+    "smoke": Settings(
+        ("digits",), 128, (2,), (4,), 1, sweeps=2, count=24, features=features.PIXELS
+    ),
     "small": Settings(
-        ("olivetti", "cifar10"),
+        ("cifar10", "olivetti"),
         20_000,
         (16, 32, 64),
-        (500, 100),
-        5,
-        800,
-        None,
+        (300, 100),
+        3,
+        32,
         1000,
-        400,
-        features.PIXELS,
+        count=250,
+        features=features.PIXELS,
     ),
     "paper": Settings(),
 }
@@ -96,9 +98,15 @@ def _unfamiliar(images: Images) -> np.ndarray:
 def _make(run: Run, settings: Settings, images: Images, folder: Path) -> dict[str, Any] | None:
     """Trains a stack, and keeps the pictures that it makes."""
     model = _rbm.stack(images.shape, settings.channels, settings.widths, seed=run.seed)
-    epochs = max(settings.epochs, settings.min_steps * _rbm.BATCH_SIZE // len(images.train_images))
-    options = {"epochs": epochs, "learning_rate": settings.learning_rate, "checkpoint_dir": folder}
-    if not _rbm.train(run, model, images.train_images, run.seed, **options):
+    epochs = max(
+        settings.epochs, settings.min_steps * settings.batch_size // len(images.train_images)
+    )
+    options = {
+        "epochs": epochs,
+        "learning_rate": settings.learning_rate,
+        "batch_size": settings.batch_size,
+    }
+    if not _rbm.train(run, model, images.train_images, run.seed, checkpoint_dir=folder, **options):
         return None
     test, depth = images.test_images, len(settings.channels)
     shallow = functools.partial(model.reconstruct, depth=depth)
@@ -181,8 +189,6 @@ def _draw(run: Run, settings: Settings, name: str, images: Images, made: dict[st
     }
     with run.report.figure(f"{name}-rows", f"{name}: none is picked by hand.", size=(9, 4.9)) as ax:
         _rbm.draw(ax, np.concatenate([row[:_COLUMNS] for row in rows.values()]), _COLUMNS, [*rows])
-    caption = (
-        f"{name}: the first samples, after {settings.sweeps} sweeps of the top layer from a random state."
-    )
+    caption = f"{name}: the first samples, after {settings.sweeps} sweeps of the top layer from a random state."
     with run.report.figure(f"{name}-samples", caption, size=(7.2, 3.7)) as ax:
         _rbm.draw(ax, made["samples"][: 6 * _COLUMNS], _COLUMNS)

@@ -33,7 +33,7 @@ class Settings:
 
 SCALES = {
     "smoke": Settings("digits", 128, (), (6, 4), 1, 1),
-    "small": Settings("mnist", 5000, (8, 16), (100,), 12),
+    "small": Settings("mnist", 5000, (8, 16), (100,), 12, 2),
     "paper": Settings(),
 }
 

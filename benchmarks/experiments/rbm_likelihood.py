@@ -84,7 +84,7 @@ def main(run: Run, settings: Settings) -> None:
     run.report.table("Test log-likelihood, nats", rows)
     for hidden, result in pictures.items():
         caption = f"{hidden} hidden units: means after 1,000 sweeps from no data, and filters."
-        with run.report.figure(f"sheets-{hidden}", caption, 1, 2, size=(4.4, 4.6)) as axes:
+        with run.report.figure(f"sheets-{hidden}", caption, 1, 2, size=(4.4, 5.0)) as axes:
             for ax, name in zip(axes, ("samples", "filters"), strict=True):
                 _rbm.draw(ax, result[name], math.ceil(len(result[name]) ** 0.5))
                 ax.set_title(name)

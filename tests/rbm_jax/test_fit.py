@@ -183,6 +183,12 @@ def test_16_bit_parameters_keep_their_type_and_their_small_steps():
     chex.assert_trees_all_equal(trained(model=low)[0], expected, strict=True)
 
 
+def test_float64_data_train_a_float32_model():
+    with jax.enable_x64(True):
+        found, _ = trained(DATA.astype(np.float64))
+    assert all(p.dtype == np.float32 and np.isfinite(p).all() for p in found.values())
+
+
 def test_memory_does_not_grow_with_the_data():
     rbm, peaks = dense(1024, 2, scale=0.1), []
     for count in (5000, 5000, 40_000):  # The first run compiles.
