@@ -108,10 +108,10 @@ def _compare(problem: Problem, gradients: int) -> None:
         rows += [{"optimizer": name, "arm": arm} | _outcome(*tuned) for arm, tuned in arms.items()]
     problem.run.report.table("RK2 at equal gradient counts", rows)
     caption = "Training loss; the band spans the seeds."
-    options: dict[str, Any] = {"size": (3.2, 3.2), "squeeze": False, "sharey": True}
+    options: dict[str, Any] = {"size": (3.2, 3.2), "squeeze": False}
     with problem.run.report.figure("curves", caption, 1, len(curves), **options) as axes:
         for ax, (name, results) in zip(axes.flat, curves.items(), strict=True):
-            plots.curves(ax, results, "train_loss", legend=ax is axes.flat[0])
+            plots.curves(ax, results, "train_loss", log=True, legend=ax is axes.flat[-1])
             ax.set(title=name, xlabel="quarters of the arm's budget")
 
 

@@ -105,7 +105,7 @@ def plane(model: str, count: int, num: int, bench: Bench) -> None:
 def adaptive(bench: Bench) -> None:
     """A picture to 1% of its range, and its true error against the full grid."""
     problem = _problem(bench, "mlp", 1000, steps=10)
-    for num in bench.pick([9], [21], [67]):
+    for num in bench.pick([9], [21, 51], [67]):
         picture = functools.partial(_surface, problem, num, tolerance=0.01)
         ours, surface, exact = bench.time(picture), picture(), _surface(problem, num)["loss"]
         assert surface.error is not None
