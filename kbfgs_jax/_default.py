@@ -227,11 +227,12 @@ def kbfgs(
 
         D = H_a M H_g.
 
-    Three safeguards then set the step. The leading singular values of D are cut to one level. D
-    is scaled so that each unit's weights move by about `learning_rate`; a leaf without factors
-    follows its momentum, also at a set length. Last, the whole step is shortened if, to first
-    order, it would lower the loss by more than 2.5% plus 1.5 times what recent steps did. Nothing
-    depends on the scale of the loss. A batch whose gradient is not finite is skipped.
+    Three safeguards then set the step. The leading singular values of D are cut to one level. D is
+    scaled so that each unit's weights move by about `learning_rate`; a leaf without factors follows
+    its momentum, also at a set length. Last, the whole step is shortened if, to first order, it
+    would lower the loss by more than 4% plus what recent steps did. Nothing depends on the scale of
+    the loss. A batch whose gradient is not finite is skipped. The cap works best when the least
+    possible loss is near zero, so add no large constant to it.
 
     Unlike the paper's, both factors are updated from Hessian actions, 24 pairs at a time, along
     the momentum. The actions are those of the second moments of the layer's inputs and of the

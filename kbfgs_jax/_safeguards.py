@@ -13,8 +13,7 @@ _DEEPEST_CUT = 0.01  # Below this share of the largest, a singular value may be 
 _STEEPEST = 4.0  # The largest singular value, over that of an orthogonal matrix of equal norm.
 _STIR = 0.01  # Noise in the tracked vectors, so that they can find a direction that is new.
 
-_SHARE = 0.025  # Of the loss, which one step may always promise to remove.
-_TRUST = 1.5  # A step may also promise this many times what recent steps delivered.
+_SHARE = 0.04  # Of the loss, which one step may always promise to remove.
 _FIRST_RATE = 0.03  # The limit on the learning rate starts here,
 _GROWTH = 1.2  # and rises by at most this factor a step.
 _LEAST_FIRST_RATE = 0.005
@@ -97,7 +96,7 @@ class Budget(NamedTuple):
         least = jnp.where(first, _LEAST_FIRST_RATE * slope, 0)
         highest = jnp.maximum(self.highest, least / _SHARE)
         size = jnp.where(self.signed, highest, self.loss)
-        allowance = jnp.maximum(_SHARE * size + _TRUST * jnp.maximum(self.progress, 0), least)
+        allowance = jnp.maximum(_SHARE * size + jnp.maximum(self.progress, 0), least)
         # Where an oscillation turns, the slope is small for a moment, so the limit rises slowly.
         limit = jnp.minimum(_GROWTH * self.rate, divide(allowance, slope))
         # One wild batch shortens its own step in full, but those after it by half at most.

@@ -21,7 +21,6 @@ from ..tasks import Batch, Loss, PyTree, Task
 Optimizer: TypeAlias = Callable[..., optax.GradientTransformation]
 Hyper: TypeAlias = dict[str, jax.Array]
 
-MEASURED = 10_000  # Examples of each split on which the final loss is taken.
 _MEASURE_BATCH = 250
 
 
@@ -41,6 +40,7 @@ def sweep(
     trials: Sequence[Mapping[str, float]],
     batch_size: int,
     *,
+    measured: int = 10_000,
     trace: bool = False,
 ) -> dict[str, np.ndarray]:
     """Trains once for each trial, on the batches that the shared loop would use.
@@ -51,6 +51,7 @@ def sweep(
         trials: Each has ``steps`` and the optimizer's other arguments. It may also have ``seed``,
             and ``loss_scale``, which multiplies the loss that the optimizer sees.
         batch_size: Examples in a step.
+        measured: The examples of each split on which the final loss is taken.
         trace: Only trace the step, and return NaNs.
 
     Returns:
@@ -61,7 +62,7 @@ def sweep(
     trials = [{"seed": 0, "loss_scale": 1.0, **trial} for trial in trials]
     hyper = {name: np.array([trial[name] for trial in trials], np.float32) for name in trials[0]}
     mapped = jax.default_backend() != "cpu" and not trace
-    start, step, measure = _programs(task.init, task.loss, optimizer, mapped)
+    start, step, measure = _programs(task.init, task.loss, optimizer, mapped, measured)
     if trace:
         first = {name: values[0] for name, values in hyper.items()}
         rows = np.zeros(batch_size, np.int32)
@@ -87,7 +88,9 @@ def sweep(
 
 
 @functools.lru_cache(maxsize=32)
-def _programs(init: Any, loss: Loss, optimizer: Optimizer, mapped: bool) -> tuple[Any, Any, Any]:
+def _programs(
+    init: Any, loss: Loss, optimizer: Optimizer, mapped: bool, measured: int
+) -> tuple[Any, Any, Any]:
     """Returns the jitted functions that start, advance and measure one run or, mapped, several."""
 
     def build(hyper: Hyper) -> tuple[optax.GradientTransformationExtraArgs, jax.Array]:
@@ -123,8 +126,8 @@ def _programs(init: Any, loss: Loss, optimizer: Optimizer, mapped: bool) -> tupl
     def measure(lane: _Lane, split: Batch) -> jax.Array:
         # Evenly spaced examples, so that all of a text is represented.
         total = len(split[0])
-        size = min(total, _MEASURE_BATCH)
-        rows = np.linspace(0, total - 1, min(total, MEASURED) // size * size).round().astype(int)
+        size = min(total, measured, _MEASURE_BATCH)
+        rows = np.linspace(0, total - 1, min(total, measured) // size * size).round().astype(int)
         on = lambda rows: loss(lane.params, lane.stats, tuple(x[rows] for x in split), None)
         return jax.lax.map(lambda rows: on(rows)[0]["loss"], rows.reshape(-1, size)).mean()
 

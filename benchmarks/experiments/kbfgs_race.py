@@ -194,8 +194,8 @@ def _kfac(run: Run, course: Course, damping: float, target: float, limit: float)
         with tempfile.TemporaryDirectory() as folder:
             np.save(examples := f"{folder}/examples.npy", course.task.splits["train"][0])
             model = {"encoder": MNIST_ENCODERS[course.name], "batch_size": course.batch_size}
-            goal = {"damping": damping, "target": float(target), "limit": float(limit)}
-            return peers.call("kfac", "kfac.autoencoder", examples=examples, **model, **goal)
+            trial = {"damping": damping, "goal": float(target), "limit": float(limit)}
+            return peers.call("kfac", "kfac.autoencoder", examples=examples, **model, **trial)
 
     found = run.arm(f"{course.name}, kfac-jax, damping {damping:g}, on {_device()}", compute)
     row = {"optimizer": "kfac-jax", "settings": f"adaptive, first damping {damping:g}"}

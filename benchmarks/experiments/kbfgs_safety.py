@@ -36,6 +36,7 @@ class Settings:
     variants: tuple[str, ...] = tuple(_VARIANTS)
     adam_rates: tuple[float, ...] = tuple(x["learning_rate"] for x in ENTRANTS["Adam"].grid)
     length: float = 1.0  # Multiplies each task's usual number of steps.
+    measured: int = 10_000  # The training examples on which the final loss is taken.
     tiny: bool = False
 
 
@@ -62,7 +63,11 @@ def _trials(settings: Settings) -> dict[str, tuple[Any, list[dict[str, float]]]]
     if not (settings.variants and settings.adam_rates and {*settings.variants} <= {*_VARIANTS}):
         raise UsageError(f"Give some `adam_rates`, and `variants` from {', '.join(_VARIANTS)}.")
     ours = [
-        {"learning_rate": times * DEFAULTS["learning_rate"], "constant": constant, "loss_scale": scale}
+        {
+            "learning_rate": times * DEFAULTS["learning_rate"],
+            "constant": constant,
+            "loss_scale": scale,
+        }
         for times, constant, scale in (_VARIANTS[name] for name in settings.variants)
     ]
     # A constant rate is best at a lower value than a schedule's peak.
@@ -78,7 +83,14 @@ def _sweep(
     task: Task, who: str, batch_size: int, steps: int, settings: Settings, trace: bool = False
 ) -> Any:
     optimizer, trials = _trials(settings)[who]
-    return sweep(task, optimizer, [x | {"steps": steps} for x in trials], batch_size, trace=trace)
+    return sweep(
+        task,
+        optimizer,
+        [x | {"steps": steps} for x in trials],
+        batch_size,
+        measured=settings.measured,
+        trace=trace,
+    )
 
 
 def _row(run: Run, name: str, task: Task, batch_size: int, settings: Settings) -> dict[str, Any]:

@@ -10,16 +10,16 @@ _CHECK_PERIOD = 20  # Steps between looks at the loss, which are outside the clo
 
 
 def autoencoder(
-    examples: str, encoder: list[int], batch_size: int, damping: float, target: float, limit: float
+    examples: str, encoder: list[int], batch_size: int, damping: float, goal: float, limit: float
 ) -> dict[str, float]:
-    """Trains until the loss reaches ``target`` or ``limit`` seconds pass, compiling aside.
+    """Trains until the loss reaches ``goal`` or ``limit`` seconds pass, compiling aside.
 
     Args:
         examples: An ``.npy`` file of uint8 images.
         encoder: The widths after the input.
         batch_size: Examples in a step.
         damping: The first damping.
-        target: A training loss, measured on 10,000 evenly spaced examples.
+        goal: A training loss, measured on 10,000 evenly spaced examples.
         limit: Seconds of training.
 
     Returns:
@@ -67,7 +67,7 @@ def autoencoder(
             over = step >= most_steps or (most_steps == np.inf and seconds >= limit)
             if over or step % _CHECK_PERIOD == 0:
                 value = float(measure(params, measured))
-                if over or not value > target:
+                if over or not value > goal:
                     break
         return {"steps": step, "seconds": seconds, "loss": value}
 

@@ -214,7 +214,8 @@ def test_a_constant_rate_converges_when_the_least_loss_is_zero():
 @pytest.mark.parametrize("times", [-100, -1, -0.999999, -0.5, 100])
 def test_a_loss_that_is_negative_or_crosses_zero_or_starts_there_still_falls(times):
     start = float(squared_error(ZEROS))
-    assert error_with_offset(times * start) < 0.02 * start
+    # Where the offset disarms the cap, a step of constant length jitters by that length.
+    assert error_with_offset(times * start) < LEARNING_RATE**2 < 0.05 * start
 
 
 def test_a_chain_at_the_default_rate_equals_the_alias():
