@@ -22,7 +22,7 @@ _TABLE_BATCH = 4  # Lookup tables up to here,
 _WIDE_TABLE_BATCH = 8  # then tables of vectors, and then unpacking.
 _POPCOUNT_CHUNK = 16  # Inputs that share one pass over the kernel.
 _BLOCK_WEIGHTS = 2**21  # So many weights are unpacked at a time, and stay in the cache.
-_ACCELERATOR_POPCOUNT_BATCH = 8  # Beyond this, matrix units are the better choice.
+_ACCELERATOR_POPCOUNT_BATCH = 4  # Beyond this, matrix units are the better choice.
 
 
 def _pad_to_words(x: jax.Array) -> jax.Array:
@@ -109,6 +109,16 @@ def _by_wide_tables(x: jax.Array, kernel: PackedArray) -> jax.Array:
     return jax.lax.scan(add_word, zeros, operands)[0].T[: len(x)]
 
 
+def _by_selection(x: jax.Array, kernel: PackedArray) -> jax.Array:
+    """Adds or subtracts each input as its bit says, which a GPU does in one pass over the words."""
+    x = _pad_to_words(x).reshape(len(x), -1, WORD_BITS, 1)
+    terms = (
+        jnp.where((kernel.words >> bit) & 1 == 1, x[:, :, bit], -x[:, :, bit])
+        for bit in range(WORD_BITS)
+    )
+    return functools.reduce(jnp.add, terms).sum(1)
+
+
 def _by_unpacking(x: jax.Array, kernel: PackedArray, *, scaled: bool) -> jax.Array:
     """Multiplies by the codes or, if `scaled`, by the weights themselves."""
     rows = x.shape[1]
@@ -172,6 +182,8 @@ def _multiply(x: jax.Array, kernel: PackedArray, binary_inputs: bool) -> jax.Arr
     def elsewhere(x: jax.Array) -> jax.Array:
         if on_bits and binary_inputs and len(x) <= _ACCELERATOR_POPCOUNT_BATCH:
             return _by_popcount(x, kernel).astype(wide)
+        if on_bits and len(x) == 1:
+            return _by_selection(x.astype(wide), kernel)
         return _by_unpacking(inputs(x, jnp.bfloat16, dtype), kernel, scaled=scaled).astype(wide)
 
     if not len(x):

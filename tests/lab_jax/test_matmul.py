@@ -35,6 +35,14 @@ def test_every_method_equals_the_float_product(batch, binary_inputs):
 
 
 @both_inputs
+@pytest.mark.parametrize("batch", [1, 9])
+def test_the_methods_for_accelerators_equal_it_too(batch, binary_inputs, monkeypatch):
+    w, packed = kernels(lab_jax.binary(), (67, 12))  # A shape that no other test has compiled.
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    check(normal(batch, 67, seed=1), w, packed, binary_inputs)
+
+
+@both_inputs
 @pytest.mark.parametrize(
     "rule",
     [
