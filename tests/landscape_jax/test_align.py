@@ -16,7 +16,6 @@ from tests.landscape_jax.helpers import (
     flat,
     linen_variables,
     logits,
-    loss,
     mlp,
     normal,
     randomized,
@@ -39,11 +38,13 @@ def shuffled(params, order):
 
 
 def test_a_shuffled_copy_is_restored_exactly():
-    a, data = mlp(0), examples()
+    a, x = mlp(0), examples()[0]
+    data = x, jax.jit(logits)(a, x)
+    loss = lambda params, batch: ((logits(params, batch[0]) - batch[1]) ** 2).mean()
     b = shuffled(a, [3, 0, 5, 1, 2, 4])
-    assert lj.barrier(loss, a, b, data, form="mean").height > 0
-    close(lj.functional_distance(logits, a, b, data[0]), [0, 0])
-    for spec in SPEC, lj.permutation_spec(logits, a, data[0]):
+    assert lj.barrier(loss, a, b, data).height > 0.01
+    close(lj.functional_distance(logits, a, b, x), [0, 0])
+    for spec in SPEC, lj.permutation_spec(logits, a, x):
         aligned = lj.align(a, b, spec)
         np.testing.assert_array_equal(flat(aligned), flat(a))
     close(lj.barrier(loss, a, aligned, data).height, 0)
