@@ -42,13 +42,21 @@ class Settings:
     whiten: bool = True
     examples: int | None = None  # Of the training split, validation included.
     valid: int | None = None
+    learning_rate: float | None = None
     seeds: int = 1
 
 
 SCALES = {
     "smoke": Settings(("digits",), ("LAB",), 2, (), epochs=1, examples=300, valid=100),
     "small": Settings(
-        ("cifar10",), width=8, hidden=(128,), epochs=3, decay="cosine", examples=11_000, valid=1000
+        ("cifar10",),
+        width=8,
+        hidden=(128,),
+        epochs=3,
+        decay="cosine",
+        examples=11_000,
+        valid=1000,
+        learning_rate=0.003,
     ),
     "paper": Settings(),
 }
@@ -70,7 +78,7 @@ def main(run: Run, settings: Settings) -> None:
             task = tasks.classification(
                 model, images, valid=recipe.valid, loss=loss, prepare=prepare
             )
-            rate = recipe.rates[method.binary_activations]
+            rate = settings.learning_rate or recipe.rates[method.binary_activations]
             plan = _lab.plan(method, task, recipe.epochs, settings.batch_size, rate, recipe.decay)
             runs[name] = run.repeat(f"{dataset}, {name}", task, plan, settings.seeds)
         _lab.report_images(run, dataset, runs, recipe.published)
