@@ -15,7 +15,7 @@ OPTIMIZERS = (
     "Adam",
     "Muon",
     "K-BFGS 2021",
-    "K-BFGS, no convolution factors",
+    "K-BFGS without convolutions",
     "K-BFGS",
 )
 MORE = {
@@ -23,7 +23,7 @@ MORE = {
         lambda rate, damping: kbfgs_jax.kbfgs_2021(rate, damping, update_period=20),
         damped((0.1, 1, 10), (0.03, 0.1, 0.3)),
     ),
-    "K-BFGS, no convolution factors": untuned(lambda name: "Conv" in name),
+    "K-BFGS without convolutions": untuned(lambda name: "Conv" in name),
 }
 
 

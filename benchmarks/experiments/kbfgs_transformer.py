@@ -14,12 +14,12 @@ OPTIMIZERS = (
     "Adam",
     "Muon",
     "K-BFGS 2021",
-    "K-BFGS, no attention factors",
+    "K-BFGS without attention",
     "K-BFGS",
 )
 MORE = {
     "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.003, 0.03, 0.3), (0.03, 0.1, 0.3))),
-    "K-BFGS, no attention factors": untuned(lambda name: "Attention" in name),
+    "K-BFGS without attention": untuned(lambda name: "Attention" in name),
 }
 
 
