@@ -23,6 +23,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     # Flax's dataclasses look up the module that defines them.
     monkeypatch.setitem(sys.modules, "example", module := types.ModuleType("example"))
     text = page.read_text("utf-8")
+    if ".to_html(" in text:
+        pytest.importorskip("plotly")
     with jax.numpy_rank_promotion("allow"):
         for block in BLOCK.finditer(text):
             lines_before = "\n" * text.count("\n", 0, block.start(1))
