@@ -23,7 +23,7 @@ def random_plane(device: str, model: str, count: int, num: int, channels_last: b
         # Its directions are drawn on the default device.
         torch.set_default_device(device)
         return measure(
-            lambda: loss_landscapes.random_plane(network, metric, 1, num, "filter", True)
+            lambda: loss_landscapes.random_plane(network, metric, 1, num, "filter", True), 3
         )
 
 

@@ -97,7 +97,7 @@ def plane(model: str, count: int, num: int, bench: Bench) -> None:
     """Drawing the directions, tracing and evaluating, as one call from a user."""
     count, num = bench.pick(count, count, 10 * count), bench.pick(3, num, num)
     problem = _problem(bench, model, count)
-    ours = bench.time(lambda: _surface(problem, num))
+    ours = bench.time(lambda: _surface(problem, num), seconds=3)
     work = f"{num}×{num} plane of {problem.name}, {count:,} examples"
     bench.row(work, ours, _peers(bench, model, count, num))
 
