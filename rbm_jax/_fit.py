@@ -131,8 +131,11 @@ def fit(
 def _default_sampler(layers: tuple[Layer, ...], index: int) -> Sampler:
     # Persistent chains give better likelihoods and samples, and CD better reconstructions.
     layer, top_of_stack = layers[index], 0 < index == len(layers) - 1
-    persistent = isinstance(layer, RBM) and (layer.binary or top_of_stack)
-    return PersistentChains() if persistent else ContrastiveDivergence()
+    if not (isinstance(layer, RBM) and (layer.binary or top_of_stack)):
+        return ContrastiveDivergence()
+    # Chains with few hidden units change modes rarely, and their sweeps are cheap. With one sweep,
+    # some runs on MNIST ended 2 nats or more below the rest; with four, none of 20 did.
+    return PersistentChains(sweeps=4 if layer.binary and layer.n_hidden <= 32 else 1)
 
 
 def _first_rates(layers: tuple[Layer, ...], learning_rate: float | None) -> list[float]:
@@ -243,8 +246,8 @@ class _Stage:
         if not steps:
             raise ValueError(f"`data` gave no batches in epoch {epoch + 1}; it must start afresh.")
         row = self.trainer.measure(state.params, below, watched) | {"step": state.step}
-        if rates := [c.swap_rate for c in state.chains if isinstance(c, TemperingState)]:
-            row["swap_rates"] = rates
+        if swaps := [c.swap_rate for c in state.chains if isinstance(c, TemperingState)]:
+            row["swap_rates"] = swaps
         row = jax.tree.map(np.ndarray.tolist, fetch(row))
         row["loss"] = (total + float(pending)) / steps
         if not (row.pop("finite") and math.isfinite(row["loss"])):

@@ -183,7 +183,7 @@ def init_chains(
 ) -> tuple[Any, ...]:
     """The first state of each layer's sampler."""
     each = zip(samplers, layers, inputs, jax.random.split(key, len(layers)), strict=True)
-    return tuple(sampler.init_layer(*arguments) for sampler, *arguments in each)
+    return tuple(sampler.init_layer(layer, v, k) for sampler, layer, v, k in each)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -197,7 +197,8 @@ def step_chains(
     """Each layer's negative samples, and the next state of its sampler."""
     layers, inputs = jax.lax.stop_gradient((layers, inputs))
     each = zip(samplers, layers, inputs, jax.random.split(key, len(layers)), state, strict=True)
-    negatives, state = zip(*(sampler.step_layer(*rest) for sampler, *rest in each), strict=True)
+    steps = [sampler.step_layer(layer, v, k, chains) for sampler, layer, v, k, chains in each]
+    negatives, state = zip(*steps, strict=True)
     return negatives, state
 
 

@@ -187,8 +187,10 @@ def _draw(run: Run, settings: Settings, name: str, images: Images, made: dict[st
         "sample": made["samples"],
         "nearest training image": _nearest(images, made["samples"][:_COLUMNS])[0],
     }
-    with run.report.figure(f"{name}-rows", f"{name}: none is picked by hand.", size=(9, 4.9)) as ax:
+    with run.report.figure(
+        f"{name}-rows", f"{name}: none is picked by hand.", size=(10, 4.9)
+    ) as ax:
         _rbm.draw(ax, np.concatenate([row[:_COLUMNS] for row in rows.values()]), _COLUMNS, [*rows])
-    caption = f"{name}: the first samples, after {settings.sweeps} sweeps of the top layer from a random state."
+    caption = f"{name}: the first samples, after {settings.sweeps} sweeps from a random state."
     with run.report.figure(f"{name}-samples", caption, size=(7.2, 3.7)) as ax:
         _rbm.draw(ax, made["samples"][: 6 * _COLUMNS], _COLUMNS)

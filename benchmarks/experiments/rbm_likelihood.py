@@ -18,11 +18,13 @@ from ..run import Run
 from . import _rbm
 
 # Each variant's arguments for `fit`. Those named "inverted" also swap black and white.
+_PCD_1 = {"sampler": rbm_jax.PersistentChains()}  # As in PyDeep.
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "uncentered": {"centering": False},
-    "inverted": {},
-    "inverted-uncentered": {"centering": False},
+    "pcd-1": _PCD_1,
+    "uncentered": _PCD_1 | {"centering": False},
+    "inverted": _PCD_1,
+    "inverted-uncentered": _PCD_1 | {"centering": False},
     "cd-1": {"sampler": rbm_jax.ContrastiveDivergence()},
     "pcd-10": {"sampler": rbm_jax.PersistentChains(sweeps=10)},
     "tempering": {"sampler": rbm_jax.ParallelTempering()},
@@ -30,6 +32,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 # From PyDeep's MNIST tutorials, by hidden units and variant.
 PYDEEP = {
     (16, "default"): -142.56,
+    (16, "pcd-1"): -142.56,
     (16, "uncentered"): -149.05,
     (16, "inverted"): -142.09,
     (16, "inverted-uncentered"): -183.36,

@@ -5,6 +5,7 @@ import pytest
 from sklearn.kernel_ridge import KernelRidge
 
 from benchmarks import data, features
+from benchmarks.errors import UsageError
 from benchmarks.experiments import _rbm_kernel, rbm_generate
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
@@ -12,8 +13,10 @@ IMAGES = np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint
 
 @pytest.mark.parametrize("name", [features.PIXELS, features.RESNET])
 def test_features_ignore_the_number_type_and_the_batch_size(name):
-    if name != features.PIXELS:
-        pytest.importorskip("timm")
+    try:
+        features.extractor(name)
+    except (ModuleNotFoundError, UsageError) as error:
+        pytest.skip(f"needs the `features` extra and the network's weights: {error}")
     expected = features.image_features(IMAGES, name, batch_size=500)
     found = features.image_features(IMAGES / np.float32(255), name, batch_size=2)
     np.testing.assert_allclose(found, expected, atol=1e-4)
