@@ -45,7 +45,7 @@ def fit(
     learning_rate: float | None = None,
     sampler: Sampler | None = None,
     centering: bool = True,
-    greedy: bool = False,
+    greedy: bool | None = None,
     mesh: Mesh | None = None,
     checkpoint_dir: PathLike | None = None,
     callback: Callable[[History], bool | None] | None = None,
@@ -73,7 +73,9 @@ def fit(
             that is binary or tops a stack, and `ContrastiveDivergence` for any other.
         centering: Whether to take steps as if both sides had their means subtracted. The model
             is the same, but it trains better, and equally well on inverted images.
-        greedy: Whether to train a stack's layers one after another, `epochs` each.
+        greedy: Whether to train a stack's layers one after another, `epochs` each, rather than
+            jointly. That is the default, unless the stack has a `coupling`: in joint training
+            without one, a dense layer can saturate while its inputs are still changing.
         mesh: Each batch is split over its devices. By default the mesh that the data or the
             model is on, or that of `jax.set_mesh`. Every process passes the same data.
         checkpoint_dir: Where to save the run at the end of an epoch, every 30 seconds or so.
@@ -101,6 +103,7 @@ def fit(
     layers = layers_of(model)
     check_count("epochs", epochs)
     _check_options(key, optimizer, learning_rate, sampler)
+    greedy = not coupling_of(model) if greedy is None else greedy
     stages = [(i, i + 1) for i in range(len(layers))] if greedy else [(0, len(layers))]
     seed = fetch(jax.random.key_data(key)).tolist()
     hidden = None if progress and not jax.process_index() else True

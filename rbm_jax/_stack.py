@@ -18,8 +18,8 @@ from rbm_jax._units import as_float
 class Stack(nnx.Module):
     """Dense and convolutional layers, each modelling the hidden means of the one below.
 
-    Its contrastive loss is the sum of its layers' losses, so one optimizer trains them all at
-    once. That sum is not a likelihood: only a single layer has one.
+    Its contrastive loss is the sum of its layers' losses, so one optimizer can train them all
+    at once. That sum is not a likelihood: only a single layer has one.
 
     Args:
         *layers: From the bottom up. Codes are flattened or unflattened between them.

@@ -50,6 +50,7 @@ def mesh_of(run: Run) -> Mesh | None:
 
 def train(run: Run, model: Any, images: np.ndarray, seed: int, **options: Any) -> Any:
     """Calls `rbm_jax.fit` on 8-bit images. Returns its history, or `None` if it diverged."""
+    options.setdefault("greedy", False)  # The paper trains all layers at once.
     options = {"batch_size": BATCH_SIZE, "prepare": pixels, "mesh": mesh_of(run), **options}
     data = jnp.asarray(images) if images.nbytes <= RESIDENT_BYTES else images
     try:

@@ -165,14 +165,23 @@ def test_other_settings_never_resume_a_run(tmp_path):
     chex.assert_trees_all_equal(extended, trained(optimizer=SGD)[0])
 
 
-def test_greedy_training_finishes_each_layer_before_the_next():
+def test_by_default_a_stack_finishes_each_layer_before_the_next():
     stack, seen = Stack(conv((2, 2, 1), 3, scale=0.1), dense(3, 2, scale=0.1)), []
     start = params(stack)["layers"]
     watch = lambda _: seen.append(params(stack)["layers"])
-    _, history = trained(model=stack, epochs=1, greedy=True, callback=watch)
+    _, history = trained(model=stack, epochs=1, callback=watch)
     assert history["step"] == [4, 8]
     chex.assert_trees_all_equal((seen[0][1], seen[1][0]), (start[1], seen[0][0]))
     assert all((seen[1][i]["kernel"] != start[i]["kernel"]).any() for i in (0, 1))
+
+
+@pytest.mark.parametrize(("coupling", "greedy"), [(0, False), (1, None)])
+def test_joint_training_moves_all_layers_in_each_step(coupling, greedy):
+    stack = Stack(dense(4, 3, scale=0.1), dense(3, 2, scale=0.1), coupling=coupling)
+    start = params(stack)["layers"]
+    found, history = trained(model=stack, epochs=1, greedy=greedy)
+    assert history["step"] == [4]
+    assert all((found["layers"][i]["kernel"] != start[i]["kernel"]).any() for i in (0, 1))
 
 
 def test_16_bit_parameters_keep_their_type_and_their_small_steps():
