@@ -95,7 +95,8 @@ def load_text(name: str, data_dir: Path | None = None, *, words: bool = False) -
 
 def blank_images(name: str) -> Images:
     """Zeros with a published set's sizes, which take no memory; for tracing without data."""
-    source = tfds.CATALOG[name]
+    # The sizes of a set that comes only as a file are unknown, so grey portraits stand in.
+    source = tfds.CATALOG.get(name, tfds.Source(name, "", (64, 64, 1), 40, (2000, 500)))
     train, test = (np.broadcast_to(np.uint8(0), (n, *source.shape)) for n in source.counts)
     labels = [np.broadcast_to(np.int32(0), n) for n in source.counts]
     return Images(train, labels[0], test, labels[1], source.classes)

@@ -1,6 +1,7 @@
 """`lossax demo`: each of the four methods on one image set."""
 
 import dataclasses
+import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -123,7 +124,9 @@ def _autoencode(report: Report, images: data.Images, settings: Settings, seed: i
         plan = Plan(optimizer, periods, batch, hyper, seed, period, ("train", "test"), 10_000)
         return train(task, plan, label=name)
 
-    ours = race("K-BFGS", kbfgs_jax.kbfgs(), _MEASUREMENTS)
+    default = inspect.signature(kbfgs_jax.kbfgs).parameters["learning_rate"].default
+    rate = _schedule(default, settings.autoencoder_steps)  # The same shape as Adam's.
+    ours = race("K-BFGS", kbfgs_jax.kbfgs(rate), _MEASUREMENTS)
     # Adam's schedule must know its length, so a short run first finds how many steps will fit.
     pilot = race("timing Adam", _adam, 4, peak=0.0, steps=1.0)
     periods = math.ceil(ours.history[-1]["seconds"] / np.diff(pilot.column("seconds")).min())
