@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from _lossax.trees import PyTree
+from _lossax.trees import PyTree, is_key, to_numpy
 
 
 def save_checkpoint(folder: Path, step: int, state: PyTree, notes: Any) -> None:
@@ -67,10 +67,4 @@ def _manager(folder: Path) -> Any:
 
 
 def _arrays(state: PyTree) -> list[np.ndarray]:
-    leaves = jax.tree.leaves(state)
-    return [np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for leaf in leaves]
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether an array holds typed random keys, which NumPy cannot."""
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return [to_numpy(leaf) for leaf in jax.tree.leaves(state)]

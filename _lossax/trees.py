@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 PyTree: TypeAlias = Any
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
@@ -32,6 +33,16 @@ def is_floating(leaf: Any) -> bool:
     """Whether a leaf is a real floating array, or the shape and dtype of one."""
     dtype = leaf.dtype if hasattr(leaf, "dtype") else jnp.result_type(leaf)
     return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether a leaf holds typed random keys, which NumPy cannot."""
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_numpy(leaf: Any) -> np.ndarray:
+    """Returns a leaf on the host; typed random keys become their words."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def wide_dtype(leaf: Any) -> jnp.dtype:

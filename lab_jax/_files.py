@@ -20,7 +20,7 @@ import safetensors
 import safetensors.numpy
 
 from _lossax.files import PathLike, atomic_write
-from _lossax.trees import PyTree, check_alike, path_parts
+from _lossax.trees import PyTree, check_alike, is_key, path_parts
 from lab_jax._leaves import Name, by_name, label, replace
 from lab_jax._packed import PackedArray, from_words, is_packed, matrix_shape, to_words
 
@@ -52,7 +52,7 @@ def _to_tensors(name: Name, leaf: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         raise TypeError(
             f"The leaf {label(name)} is a {type(leaf).__name__}, not an array: leave it out."
         )
-    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if isinstance(leaf, jax.Array) and is_key(leaf):
         return {"key": str(jax.random.key_impl(leaf))}, {"": jax.random.key_data(leaf)}
     return {}, {"": leaf}
 

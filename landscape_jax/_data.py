@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from _lossax.checks import check_count
-from _lossax.trees import PyTree, named_leaves
+from _lossax.trees import PyTree, is_key, named_leaves
 
 LossFn: TypeAlias = Callable[..., Any]
 
@@ -135,7 +135,5 @@ def _rows(array: Any, start: int, size: int) -> Any:
 
 
 def _checksum(batch: PyTree) -> float:
-    arrays = [
-        x for x in jax.tree.leaves(batch) if not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
-    ]
+    arrays = [x for x in jax.tree.leaves(batch) if not is_key(x)]
     return sum(float(np.square(np.asarray(x), dtype=np.float64).sum()) for x in arrays)

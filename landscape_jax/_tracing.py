@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from _lossax import jaxprs
 from _lossax.jaxprs import Atom, Equation, Program, Var
-from _lossax.trees import PyTree
+from _lossax.trees import PyTree, to_numpy
 
 ELEMENTWISE = {
     "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",
@@ -100,11 +99,7 @@ def all_equations(eqns: Iterable[Equation]) -> Iterator[Equation]:
 def digest(tree: PyTree) -> str:
     """Returns a hash of the values of a tree of arrays."""
     hasher = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(
-            leaf.dtype, jax.dtypes.prng_key
-        )
-        array = np.asarray(jax.random.key_data(leaf) if is_key else leaf)
+    for array in map(to_numpy, jax.tree.leaves(tree)):
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(array.tobytes())
     return hasher.hexdigest()

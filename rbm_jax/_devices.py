@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from _lossax.checkpoints import is_key
+from _lossax.trees import is_key
 
 T = TypeVar("T")
 
