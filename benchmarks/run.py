@@ -24,6 +24,7 @@ from .tasks import Task
 from .training import Plan, Result, State
 
 FORMAT_VERSION = 1
+MISSING = object()  # What an arm gives if it cannot run here, as when a peer is not installed.
 
 
 class Run:
@@ -71,7 +72,8 @@ class Run:
     def arm(self, name: str, compute: Callable[[Path], Any]) -> Any:
         """Returns ``compute(checkpoint_dir)`` as `storage.plain` data, unless it is stored already.
 
-        A name stands for one computation, so it may be used once in a run.
+        A name stands for one computation, so it may be used once in a run. `MISSING` is not
+        stored, and comes back as ``None``.
         """
         if name in self._names:
             raise ValueError(f"The arm name {name!r} is used twice; give each arm its own.")
@@ -84,7 +86,9 @@ class Run:
             self._say(f"{name}: done before")
             return storage.read(path)
         started = time.perf_counter()
-        value = storage.plain(compute(folder))
+        if (computed := compute(folder)) is MISSING:
+            return None
+        value = storage.plain(computed)
         storage.write(path, value)
         if jax.process_index() == 0 and folder.exists():
             shutil.rmtree(folder)

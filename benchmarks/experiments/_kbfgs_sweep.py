@@ -34,6 +34,11 @@ class _Lane(NamedTuple):
     peak: jax.Array  # The highest loss of any batch.
 
 
+def runs_at_once() -> bool:
+    """Whether a sweep's trials share one mapped program. A CPU takes them one by one."""
+    return jax.default_backend() != "cpu"
+
+
 def sweep(
     task: Task,
     optimizer: Optimizer,
@@ -61,7 +66,7 @@ def sweep(
     task.steps_per_epoch(batch_size)
     trials = [{"seed": 0, "loss_scale": 1.0, **trial} for trial in trials]
     hyper = {name: np.array([trial[name] for trial in trials], np.float32) for name in trials[0]}
-    mapped = jax.default_backend() != "cpu" and not trace
+    mapped = runs_at_once() and not trace
     start, step, measure = _programs(task.init, task.loss, optimizer, mapped, measured)
     if trace:
         first = {name: values[0] for name, values in hyper.items()}

@@ -15,11 +15,13 @@ class Problem:
 
     Attributes:
         build: Maps ``(run, tiny)`` to the task. A tiny one has embedded data and a narrow model.
+        measured: The examples of each split on which a final loss is taken.
     """
 
     build: Callable[[Run, bool], Task]
     batch_size: int
     steps: int
+    measured: int = 10_000
 
     def scaled(self, length: float) -> int:
         """The number of steps of a race that is ``length`` times as long."""
@@ -76,8 +78,8 @@ PROBLEMS = {
     "curves": Problem(_curves, 1000, 300),
     "faces": Problem(_faces, 1000, 300),
     "cnn": Problem(_cnn, 256, 400),
-    "transformer": Problem(_transformer, 32, 400),
-    "lstm": Problem(_lstm, 64, 400),
+    "transformer": Problem(_transformer, 32, 400, measured=1000),
+    "lstm": Problem(_lstm, 64, 400, measured=2000),
 }
 
 # The defaults of K-BFGS were chosen on the first three. The others are only reported on.

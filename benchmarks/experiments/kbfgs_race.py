@@ -11,11 +11,12 @@ command with the same ``--out`` on another machine reuses the losses and only ti
 """
 
 import dataclasses
+import functools
 import math
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,14 +26,13 @@ import kbfgs_jax
 from .. import peers
 from ..errors import UsageError
 from ..report import spread
-from ..run import Run
+from ..run import MISSING, Run
 from ..training import Plan
+from ._kbfgs_ladder import Ladder, climb
 from ._kbfgs_optimizers import DEFAULTS, ENTRANTS, Entrant, rates
-from ._kbfgs_sweep import sweep
+from ._kbfgs_sweep import runs_at_once, sweep
 from ._kbfgs_tasks import MNIST_ENCODERS, RACED, problem
 
-_RUNG = 2**0.5  # Each length on the ladder over the one before.
-_SHORTER_RUNGS = 4
 _REFERENCE, _UNTUNED = "Muon", "K-BFGS untuned"
 
 
@@ -88,41 +88,25 @@ class Course:
         self.name, self._run, usual = name, run, problem(name)
         self.task, self.steps = usual.build(run, settings.tiny), usual.scaled(settings.length)
         self.batch_size = 16 if settings.tiny else usual.batch_size
+        self._measured = usual.measured
         self._found: dict[tuple[Entrant, str], np.ndarray] = {}
 
     def losses(self, name: str, trials: list[dict[str, float]]) -> np.ndarray:
         """Returns each trial's final training and test loss, with the shape (trials, 2)."""
-        keys = [(_FIELD[name], _spell(trial)) for trial in trials]
-        if not set(keys) <= self._found.keys():
-            title = f"{self.name}, {name}: " + "; ".join(map(_spell, trials))
-            found = self._run.arm(
-                title, lambda _: sweep(self.task, _FIELD[name], trials, self.batch_size)
-            )
-            self._found.update(zip(keys, np.stack([found["train"], found["test"]], 1), strict=True))
-        return np.array([self._found[key] for key in keys])
+        missing = [trial for trial in trials if (_FIELD[name], _spell(trial)) not in self._found]
+        for group in [missing] if missing and runs_at_once() else [[trial] for trial in missing]:
+            self._train(name, group)
+        return np.array([self._found[_FIELD[name], _spell(trial)] for trial in trials])
 
-
-class Ladder(NamedTuple):
-    """Final losses by length of training: arrays of shape (lengths, seeds)."""
-
-    steps: list[int]
-    train: np.ndarray
-    test: np.ndarray
-
-
-def steps_to_reach(steps: list[int], losses: np.ndarray, target: float) -> float:
-    """Interpolates, in the logarithm of the steps, where the loss first falls to the target.
-
-    It is infinite if no run got there, and the shortest run's length if that one already did.
-    """
-    reached = np.flatnonzero(losses <= target)
-    if not len(reached):
-        return math.inf
-    first = reached[0]
-    if first == 0 or not np.isfinite(losses[first - 1]):
-        return steps[first]
-    share = (losses[first - 1] - target) / (losses[first - 1] - losses[first])
-    return steps[first - 1] * (steps[first] / steps[first - 1]) ** share
+    def _train(self, name: str, trials: list[dict[str, float]]) -> None:
+        found = self._run.arm(
+            f"{self.name}, {name}: " + "; ".join(map(_spell, trials)),
+            lambda _: sweep(
+                self.task, _FIELD[name], trials, self.batch_size, measured=self._measured
+            ),
+        )
+        for trial, *losses in zip(trials, found["train"], found["test"], strict=True):
+            self._found[_FIELD[name], _spell(trial)] = np.array(losses)
 
 
 def _spell(hyper: dict[str, float]) -> str:
@@ -143,24 +127,10 @@ def _tune(course: Course, name: str, seed: int) -> dict[str, float]:
     return grid[best if best == 4 else best_after(slice(0, 3) if best < 4 else slice(6, 9))]
 
 
-def _ladder(
-    course: Course, name: str, hyper: dict[str, float], seeds: range, target: float, longer: int
-) -> Ladder:
-    """Walks from the usual length towards the target, until it lies between two rungs."""
-    rungs: dict[int, np.ndarray] = {}
-
-    def reaches(rung: int) -> bool:
-        steps = max(1, round(course.steps * _RUNG**rung))
-        rungs[steps] = course.losses(name, [hyper | {"steps": steps, "seed": s} for s in seeds])
-        return rungs[steps][:, 0].mean() <= target
-
-    ahead = reaches(0)
-    further = range(-1, -_SHORTER_RUNGS - 1, -1) if ahead else range(1, longer + 1)
-    for rung in () if name == _REFERENCE else further:
-        if reaches(rung) != ahead:
-            break
-    losses = np.array([rungs[steps] for steps in sorted(rungs)])
-    return Ladder(sorted(rungs), losses[..., 0], losses[..., 1])
+def _losses(
+    course: Course, name: str, hyper: dict[str, float], steps: int, seeds: range
+) -> np.ndarray:
+    return course.losses(name, [hyper | {"steps": steps, "seed": seed} for seed in seeds])
 
 
 def _device() -> str:
@@ -195,7 +165,8 @@ def _kfac(run: Run, course: Course, damping: float, target: float, limit: float)
             np.save(examples := f"{folder}/examples.npy", course.task.splits["train"][0])
             model = {"encoder": MNIST_ENCODERS[course.name], "batch_size": course.batch_size}
             trial = {"damping": damping, "goal": float(target), "limit": float(limit)}
-            return peers.call("kfac", "kfac.autoencoder", examples=examples, **model, **trial)
+            found = peers.call("kfac", "kfac.autoencoder", examples=examples, **model, **trial)
+            return found or MISSING
 
     found = run.arm(f"{course.name}, kfac-jax, damping {damping:g}, on {_device()}", compute)
     row = {"optimizer": "kfac-jax", "settings": f"adaptive, first damping {damping:g}"}
@@ -209,39 +180,41 @@ def _kfac(run: Run, course: Course, damping: float, target: float, limit: float)
     }
 
 
+def _clock(needed: float, ladder: Ladder, step: float) -> float | str:
+    return needed * step if math.isfinite(needed) else f"over {ladder.steps[-1] * step:.3g}"
+
+
 def _race(run: Run, course: Course, settings: Settings) -> tuple[dict[str, Ladder], float]:
     ladders: dict[str, Ladder] = {}
     rows: list[dict[str, Any]] = []
     target, seconds = math.nan, {}
     for name in dict.fromkeys((_REFERENCE, *settings.optimizers)):
         hyper = _tune(course, name, run.seed)
-        ladder = ladders[name] = _ladder(
-            course, name, hyper, run.seeds(settings.seeds), target, settings.longer_rungs
-        )
-        usual = ladder.steps.index(course.steps)
-        target = ladder.train.mean(1)[usual] if name == _REFERENCE else target
-        needed = steps_to_reach(ladder.steps, ladder.train.mean(1), target)
+        losses, seeds = functools.partial(_losses, course, name, hyper), run.seeds(settings.seeds)
+        usual = losses(course.steps, seeds)
+        target = usual.mean(axis=0)[0] if name == _REFERENCE else target
+        ladder = ladders[name] = climb(losses, course.steps, seeds, target, settings.longer_rungs)
+        needed = ladder.steps_to_reach(target)
         optimizer = _FIELD[name]
         if optimizer not in seconds:
             seconds[optimizer] = _step_seconds(run, course, name, hyper, settings.timed_steps)
         step, reached = seconds[optimizer], math.isfinite(needed)
         timed = math.isfinite(step)
-        test = np.interp(np.log(needed), np.log(ladder.steps), ladder.test.mean(1))
         rows.append(
             {
                 "optimizer": name,
                 "settings": _spell(hyper),
-                f"training loss after {course.steps} steps": spread(ladder.train[usual]),
-                "test loss": spread(ladder.test[usual]),
+                f"training loss after {course.steps} steps": spread(usual[:, 0]),
+                "test loss": spread(usual[:, 1]),
                 "steps to target": round(needed) if reached else f"over {ladder.steps[-1]}",
-                "test loss there": test if reached else None,
+                "test loss there": ladder.test_loss_after(needed) if reached else None,
                 "ms a step": 1e3 * step if timed else None,
-                "seconds to target": needed * step if timed and reached else None,
+                "seconds to target": _clock(needed, ladder, step) if timed else None,
             }
         )
     ours = next((row["seconds to target"] for row in rows if row["optimizer"] == _UNTUNED), None)
     # kfac-jax needs an older JAX, whose environment is set up for a CPU.
-    if ours and course.name in MNIST_ENCODERS and jax.default_backend() == "cpu":
+    if isinstance(ours, float) and course.name in MNIST_ENCODERS and jax.default_backend() == "cpu":
         limit = settings.kfac_patience * ours
         rows += [_kfac(run, course, damping, target, limit) for damping in settings.kfac_dampings]
     run.report.table(f"{course.name}, batch {course.batch_size}", rows)
@@ -264,7 +237,7 @@ def main(run: Run, settings: Settings) -> None:
     with run.report.figure("ladders", caption, *shape, size=(4.2, 3.4), squeeze=False) as axes:
         for ax, (task, (ladders, target)) in zip(axes.flat, races.items(), strict=False):
             for name, ladder in ladders.items():
-                ax.plot(ladder.steps, ladder.train.mean(1), "o-", markersize=3, label=name)
+                ax.plot(ladder.steps, ladder.train, "o-", markersize=3, label=name)
             ax.axhline(target, color="grey", linestyle=":")
             ax.set(title=task, xlabel="steps", ylabel="training loss")
             ax.set_xscale("log")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from benchmarks import synthetic
+from benchmarks.experiments._kbfgs_ladder import Ladder, climb
 from benchmarks.experiments._kbfgs_optimizers import ENTRANTS
 from benchmarks.experiments._kbfgs_sweep import sweep
-from benchmarks.experiments.kbfgs_race import steps_to_reach
 from benchmarks.training import Plan, train
 from tests.benchmarks.helpers import small_task
 
@@ -16,7 +16,30 @@ from tests.benchmarks.helpers import small_task
     [([9, 7, 3], 200), ([4, 3, 2], 25), ([9, 8, 7], math.inf), ([9, np.nan, 3], 400)],
 )
 def test_the_steps_to_a_target_are_interpolated_in_their_logarithm(losses, expected):
-    assert steps_to_reach([25, 100, 400], np.array(losses), 5) == pytest.approx(expected)
+    ladder = Ladder([25, 100, 400], np.array(losses), np.array(losses))
+    assert ladder.steps_to_reach(5) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("needed", "runs"),
+    [
+        (60, [(100, 3), (71, 3), (50, 3)]),
+        (102, [(100, 3), (141, 3)]),
+        (170, [(100, 3), (283, 1), (141, 3), (200, 3)]),
+        (300, [(100, 3), (283, 1)]),
+    ],
+    ids=["ahead", "just behind", "far behind", "out of reach"],
+)
+def test_a_climb_finds_the_length_that_reaches_the_target(needed, runs):
+    made = []
+
+    def losses(steps, seeds):
+        made.append((steps, len(seeds)))
+        return np.full((len(seeds), 2), 1 + math.log(needed / steps))
+
+    found = climb(losses, 100, range(3), 1.0, longer_rungs=3).steps_to_reach(1.0)
+    assert found == pytest.approx(needed if needed < 283 else math.inf)
+    assert made == runs
 
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"], ids=["one by one", "mapped"])

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import storage
 from benchmarks.errors import UsageError
+from benchmarks.run import MISSING
 from tests.benchmarks.helpers import PLAN, losses, new_run, small_task
 
 
@@ -38,6 +39,11 @@ def test_a_run_killed_at_any_write_resumes_to_the_unbroken_result(tmp_path, monk
     resumed = new_run(tmp_path / "broken").train("arm", small_task(), PLAN, keep)
     np.testing.assert_array_equal(losses(resumed), losses(unbroken))
     np.testing.assert_array_equal(resumed.kept, unbroken.kept)
+
+
+def test_an_arm_that_could_not_run_is_tried_again(tmp_path):
+    assert new_run(tmp_path).arm("peer", lambda _: MISSING) is None
+    assert new_run(tmp_path).arm("peer", lambda _: 3) == 3
 
 
 def test_resuming_repeats_no_saved_epoch(tmp_path, monkeypatch):
