@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from _lossax.devices import place
+
 from .tasks import Batch
 
 RESIDENT_BYTES = 2**30  # A larger split is streamed,
@@ -28,12 +30,7 @@ def shuffled_rows(seed: int, count: int, batch_size: int, start: int, steps: int
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """Copies a tree, which every process holds alike, to each device of the mesh."""
-    sharding = NamedSharding(mesh, PartitionSpec())
-    if sharding.is_fully_addressable:
-        return jax.device_put(tree, sharding)
-    # Across processes `device_put` would gather every copy, to check that they are equal.
-    place = lambda leaf: jax.make_array_from_callback(np.shape(leaf), sharding, lambda _: leaf)
-    return jax.tree.map(place, tree)
+    return place(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 def local(tree: Any) -> Any:

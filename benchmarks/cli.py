@@ -95,6 +95,7 @@ def speed(
     ] = None,
     size: Annotated[Size, typer.Option(help="Large is ten times the usual work.")] = Size.usual,
     out: Out = None,
+    data_dir: DataDir = None,
 ) -> None:
     """Time lossax beside its peers. Leave the machine otherwise idle."""
     # JAX would take most of a GPU's memory, leaving none for the peers' processes.
@@ -110,7 +111,7 @@ def speed(
     report = Report("speed", "Median times, side by side in one run.", {"size": str(size)})
     for name, case in select(cases or ()).items():
         print(f"timing {name}", file=sys.stderr, flush=True)
-        case(bench := Bench(size))
+        case(bench := Bench(size, data_dir))
         report.table(name, bench.rows)
         report.write(out)  # An interrupted run keeps the cases that it finished.
     _finish(report, out)

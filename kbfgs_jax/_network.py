@@ -69,7 +69,7 @@ class Network(Reservation):
         else:
             self.trace = _passes.trace_loss(lambda p: (value_fn(p), None), params)
         self.layers = _layers.find(self.trace, self.paths, self.shapes, self.options, self.selected)
-        self._replicas = Replicas.find(scope.axis_name, self._leaves)
+        self._replicas = Replicas.find(scope.axis_name, self._leaves, self.trace.loss_type)
         self._stacks: dict[str, list[Layer]] = {}
         for layer in self.layers:
             self._stacks.setdefault(str(layer.option.block), []).append(layer)

@@ -23,11 +23,19 @@ class Replicas(NamedTuple):
     axes: tuple[Hashable, ...]
 
     @classmethod
-    def find(cls, axis_name: AxisName, leaves: Sequence[jax.Array]) -> Self:
+    def find(cls, axis_name: AxisName, leaves: Sequence[jax.Array], loss_type: Any) -> Self:
         """Takes the named axes or, for `None`, those of a `shard_map` that share the leaves."""
         if axis_name is not None:
             return cls(tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,))
-        split = {axis for leaf in leaves for axis in _varying(jax.typeof(leaf))}
+        varying = [_varying(jax.typeof(leaf)) for leaf in leaves]
+        split = frozenset[Hashable]().union(*varying)
+        # Devices that train different models share neither a leaf nor the loss.
+        if parts := split - _varying(loss_type).intersection(*varying):
+            raise ValueError(
+                f"One model's `params` are split over the `shard_map` axes {set(parts)}, but "
+                "K-BFGS needs whole layers. Call `update` outside `shard_map`, where sharded "
+                "parameters work. If each device has a model of its own, pass `axis_name=()`."
+            )
         manual = jax.sharding.get_abstract_mesh().manual_axes
         return cls(tuple(axis for axis in manual if axis not in split))
 

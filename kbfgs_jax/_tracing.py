@@ -93,6 +93,7 @@ class Trace:
         readers: For each leaf, the names of the other operations that read it.
         hidden: For each leaf that enters control flow which cannot be opened, that flow's name.
         merges: Whether XLA can merge an evaluation with the user's own at the same parameters.
+        loss_type: The loss's shape, dtype and sharding.
         mesh: The abstract mesh of the loss, which may be empty.
     """
 
@@ -110,7 +111,8 @@ class Trace:
         self.hidden: dict[int, str] = {}
         self.merges = True
         self._numbers = itertools.count()
-        self.mesh = jaxprs.aval(self._program.outvars[0]).sharding.mesh
+        self.loss_type = jaxprs.aval(self._program.outvars[0])
+        self.mesh = self.loss_type.sharding.mesh
         origins: list[_Origins] = [
             [(number, _views.whole(leaf.shape))] if leaf.size else []
             for number, leaf in enumerate(leaves)

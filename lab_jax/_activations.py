@@ -20,7 +20,11 @@ def sign(x: ArrayLike) -> jax.Array:
         >>> jax.grad(lambda x: sign(x).sum())(x).tolist()
         [0.0, 1.0, 1.0, 1.0, 0.0]
     """
-    x = jnp.asarray(x)
+    return _sign(jnp.asarray(x))
+
+
+@jax.jit
+def _sign(x: jax.Array) -> jax.Array:
     # Only NaN fails both comparisons; passing it on keeps a diverged run from looking healthy.
     return jnp.where(x >= 0, 1, jnp.where(x < 0, -1, x))
 

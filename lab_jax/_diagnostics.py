@@ -1,6 +1,7 @@
 """What quantization does to a model: sizes, flips, errors, and the theorem's assumption."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,15 +9,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from _lossax.checks import check_count, check_number
 from _lossax.trees import PyTree
 from lab_jax._curvature import Curvature, hessian_product, random_signs, second_moment
-from lab_jax._grids import negative_scale
+from lab_jax._grids import Grid, negative_scale, project
 from lab_jax._leaves import Name, by_name, label, unbox
 from lab_jax._packed import bits_for
-from lab_jax._state import find_states, locate, quantized_leaves
+from lab_jax._state import QuantizedLeaf, find_states, locate, quantized_leaves
 
 
 class LeafSummary(NamedTuple):
@@ -91,12 +92,24 @@ def summary(params: optax.Params, state: optax.OptState) -> Summary:
     return Summary(tuple(rows))
 
 
-def _codes(state: optax.OptState) -> dict[Name, jax.Array]:
+def _own_leaves(state: optax.OptState) -> dict[Name, QuantizedLeaf]:
     return {
-        name: leaf.grid.codes(leaf.latent)
+        name: leaf
         for own in find_states(state)
         for name, leaf in quantized_leaves(own.latent, own).items()
     }
+
+
+# These two are compiled, so that an eager call makes no temporary copies of a leaf.
+@jax.jit
+def _flipped(old_grid: Grid, old: jax.Array, new_grid: Grid, new: jax.Array) -> jax.Array:
+    return jnp.mean(new_grid.codes(new) != old_grid.codes(old))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _relative_error(grid: Grid, latent: jax.Array, dtype: DTypeLike) -> jax.Array:
+    total = jnp.sum(latent**2)
+    return jnp.sum((project(grid, latent, dtype) - latent) ** 2) / jnp.where(total == 0, 1, total)
 
 
 def flip_rate(before: optax.OptState, after: optax.OptState) -> dict[str, jax.Array]:
@@ -105,18 +118,19 @@ def flip_rate(before: optax.OptState, after: optax.OptState) -> dict[str, jax.Ar
     A rate near 0 early in training means that the learning rate is too low to move a sign. Call it
     inside the jitted step, where the old state still exists even if it is donated.
     """
-    old = _codes(before)
-    return {label(name): jnp.mean(new != old[name]) for name, new in _codes(after).items()}
+    old = _own_leaves(before)
+    return {
+        label(name): _flipped(old[name].grid, old[name].latent, new.grid, new.latent)
+        for name, new in _own_leaves(after).items()
+    }
 
 
 def quantization_error(params: optax.Params, state: optax.OptState) -> dict[str, jax.Array]:
     """Returns ‖q - w‖² / ‖w‖² for each quantized leaf; binary Gaussian weights give 0.36."""
-    errors = {}
-    for name, leaf in quantized_leaves(params, state).items():
-        total = jnp.sum(leaf.latent**2)
-        error = jnp.sum((leaf.quantized() - leaf.latent) ** 2)
-        errors[label(name)] = error / jnp.where(total == 0, 1, total)
-    return errors
+    return {
+        label(name): _relative_error(leaf.grid, leaf.latent, leaf.dtype)
+        for name, leaf in quantized_leaves(params, state).items()
+    }
 
 
 class ConvergenceCheck(NamedTuple):

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from _lossax.devices import gather
 from _lossax.trees import PyTree
 from lab_jax._grids import LEVEL_BITS, Grid, negative_scale, scale_of
 from lab_jax._leaves import Name, by_name, label, replace
@@ -147,7 +148,8 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
     """Returns `params` with each quantized leaf as a `PackedArray`.
 
     Other leaves pass unchanged. `params` may hold more than was trained, such as all of a Flax
-    model's variables, batch statistics included. Call it outside `jit`.
+    model's variables, batch statistics included. Call it outside `jit`, and in every process of a
+    multi-host job; each gets the whole model.
 
     Raises:
         ValueError: If a leaf is not on its grid, so that the export would differ from the model.
@@ -162,10 +164,11 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
     leaves, packed = by_name(params), dict[Name, PackedArray]()
     for name, leaf in quantized_leaves(params, state).items():
         # Through the host, so that it does not matter how the leaf is sharded.
-        packed[name], on_grid = _encode(*jax.device_get((leaves[name], leaf.grid)))
+        q, grid = jax.device_get(gather((leaves[name], leaf.grid)))
+        packed[name], on_grid = _encode(q, grid)
         if on_grid:
             continue
-        if not np.isfinite(leaves[name]).all():
+        if not np.isfinite(q).all():
             raise ValueError(f"The leaf {label(name)} is not finite: training has diverged.")
         raise ValueError(
             f"The leaf {label(name)} is not on its grid. That happens before the first step "
@@ -173,7 +176,7 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
             "averaging, or when a transformation follows ours in the chain. To export the "
             "quantized weights, pack `lab_jax.quantized_params(params, state)`."
         )
-    return replace(params, packed)
+    return gather(replace(params, packed))
 
 
 def unpack(packed: PyTree) -> PyTree:

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from _lossax import jaxprs
+from _lossax.devices import gather, place
 from _lossax.trees import PyTree, wide_dtype
 from landscape_jax import _sizing
 from landscape_jax._convolutions import bind_for_cpu
@@ -139,15 +140,9 @@ class Sweep:
         """Copies arrays to each device that takes points."""
         if not self._devices:
             return jax.device_put(tree)
-        # An array that spans processes is replicated here, so any local part is the whole.
-        is_global = lambda x: isinstance(x, jax.Array) and not x.is_fully_addressable
-        tree = jax.tree.map(lambda x: x.addressable_data(0) if is_global(x) else x, tree)
         if (mesh := self._layout.mesh) is None:
-            return jax.device_put(tree, self._devices[0])
-        everywhere = NamedSharding(mesh, PartitionSpec())
-        if mesh.is_multi_process:
-            return jax.make_array_from_process_local_data(everywhere, jax.device_get(tree))
-        return jax.device_put(tree, everywhere)
+            return jax.device_put(gather(tree), self._devices[0])
+        return place(gather(tree), NamedSharding(mesh, PartitionSpec()))
 
 
 def _fetch(compiled: Any, constant: tuple[Any, ...], task: tuple[Any, ...]) -> PyTree:

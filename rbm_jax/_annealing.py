@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count
+from _lossax.devices import fetch
 from _lossax.trees import wide_dtype
 from rbm_jax._batches import ArrayBatches
-from rbm_jax._devices import data_parallel, fetch, replicate, split_rows
+from rbm_jax._devices import data_parallel, replicate, split_rows
 from rbm_jax._layer import Layer, statistics, tempered
 from rbm_jax._likelihood import check_layer, on_levels
 from rbm_jax._loss import as_batch

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from _lossax.checks import check_count
-from rbm_jax._devices import fetch, replicate
+from _lossax.devices import fetch
+from rbm_jax._devices import replicate
 from rbm_jax._layer import Layer
 from rbm_jax._units import check_values
 

@@ -12,7 +12,8 @@ import optax
 from jax.experimental import multihost_utils
 
 from _lossax.checkpoints import restore_notes, restore_state, save_checkpoint
-from rbm_jax._devices import fetch, replicate
+from _lossax.devices import fetch
+from rbm_jax._devices import replicate
 from rbm_jax._training import TrainState
 
 FORMAT_VERSION = 1

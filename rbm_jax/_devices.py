@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from _lossax.trees import is_key
+from _lossax.devices import place
 
 T = TypeVar("T")
 
@@ -45,16 +45,7 @@ def distribute(x: Any, axis: int | None) -> Any:
     if mesh.empty:
         return x
     spec = [] if axis is None or x.shape[axis] % mesh.size else [*(None,) * axis, _AXIS]
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
-    if isinstance(x, jax.Array) and x.is_fully_addressable and mesh.is_multi_process:
-        x = fetch(x)  # A local array reaches other processes' devices only from the host.
-    if is_key(x):
-        with jax.set_mesh(None):
-            words = jax.random.key_data(x)
-        return jax.random.wrap_key_data(distribute(words, None), impl=jax.random.key_impl(x))
-    if isinstance(x, np.ndarray):
-        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
-    return jax.device_put(x, sharding)
+    return place(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def split_rows(x: jax.Array) -> jax.Array:
@@ -62,18 +53,6 @@ def split_rows(x: jax.Array) -> jax.Array:
     if _AXIS not in jax.sharding.get_abstract_mesh().axis_names:
         return x
     return jax.lax.with_sharding_constraint(x, PartitionSpec(_AXIS))
-
-
-def fetch(tree: T) -> T:
-    """Copies a tree to the host of every process. Random keys stay on their devices."""
-
-    def to_host(leaf: Any) -> Any:
-        if not getattr(leaf, "is_fully_addressable", True):
-            everywhere = NamedSharding(leaf.sharding.mesh, PartitionSpec())
-            leaf = jax.device_put(leaf, everywhere).addressable_data(0)
-        return leaf if is_key(leaf) else np.array(leaf)
-
-    return jax.tree.map(to_host, tree)
 
 
 def place_like(new: np.ndarray, old: jax.Array) -> jax.Array:

@@ -16,10 +16,11 @@ from jax.typing import ArrayLike
 from tqdm import tqdm
 
 from _lossax.checks import check_count, check_number
+from _lossax.devices import fetch
 from _lossax.files import PathLike
 from rbm_jax._batches import ArrayBatches, Batches, IterableBatches
 from rbm_jax._checkpoints import Checkpoints, signature
-from rbm_jax._devices import data_parallel, distribute, fetch, place_like, replicate
+from rbm_jax._devices import data_parallel, distribute, place_like, replicate
 from rbm_jax._layer import Layer
 from rbm_jax._layers import RBM
 from rbm_jax._samplers import ContrastiveDivergence, PersistentChains, Sampler, TemperingState

@@ -10,8 +10,8 @@ import safetensors
 import safetensors.numpy
 from flax import nnx
 
+from _lossax.devices import fetch
 from _lossax.files import PathLike, atomic_write
-from rbm_jax._devices import fetch
 from rbm_jax._layer import Layer
 from rbm_jax._layers import RBM, ConvRBM
 from rbm_jax._stack import Model, Stack, layers_of

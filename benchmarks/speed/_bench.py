@@ -1,6 +1,7 @@
 """What a speed case works with: sizes, the stopwatch, the peers and a table."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -18,11 +19,12 @@ class Bench:
     Attributes:
         size: ``"smoke"`` (only shows that the case runs), ``"usual"`` or ``"large"`` (about ten
             times the usual work).
+        data_dir: Where a case that needs real data looks first.
         rows: The table so far.
     """
 
-    def __init__(self, size: str) -> None:
-        self.size = size
+    def __init__(self, size: str, data_dir: Path | None = None) -> None:
+        self.size, self.data_dir = size, data_dir
         self.rows: list[dict[str, Any]] = []
 
     def pick(self, smoke: T, usual: T, large: T) -> T:

@@ -1,4 +1,4 @@
-"""K-BFGS: a training step, its compilation, and the functions that prepare a run."""
+"""K-BFGS: the time to Muon's loss, a step, its compilation, and the functions that prepare a run."""
 
 import functools
 import itertools
@@ -11,14 +11,17 @@ import optax
 
 import kbfgs_jax
 
-from .. import models, tasks
-from ..experiments._kbfgs_optimizers import muon
+from .. import data, models, tasks, training
+from ..errors import UsageError
+from ..experiments._kbfgs_optimizers import DEFAULTS, ENTRANTS, muon
+from ..experiments._kbfgs_tasks import MNIST_ENCODERS
 from ..timing import Timing
 from ._bench import Bench
 
 _STEPS = 20  # In one timed call, so that it averages over each method's update period.
 _METHODS: dict[str, Callable[[], optax.GradientTransformationExtraArgs]] = {
     "kbfgs": kbfgs_jax.kbfgs,
+    "scale_by_kbfgs": lambda: optax.chain(kbfgs_jax.scale_by_kbfgs(), optax.scale(-0.2)),
     "kbfgs, memory=32": lambda: kbfgs_jax.kbfgs(memory=32),
     "kbfgs_2020": lambda: kbfgs_jax.kbfgs_2020(1e-3, 1.0),
     "kbfgs_2021, update_period=10": lambda: kbfgs_jax.kbfgs_2021(1e-3, 1.0, update_period=10),
@@ -48,17 +51,22 @@ def _mlp(width: int, depth: int, batch_size: int) -> tuple[Callable, Any, tuple]
     return _problem(model, _normal(batch_size, width), 10)
 
 
-def _step(tx: Any, loss: Callable, carry: tuple, batch: tuple) -> tuple:
+def _step(tx: Any, loss: Callable, carry: tuple, batch: tuple, one_pass: bool = False) -> tuple:
     params, state = carry
-    value_fn = lambda p: loss(p, batch)
-    tx = optax.with_extra_args_support(tx)
-    updates, state = tx.update(jax.grad(value_fn)(params), state, params, value_fn=value_fn)
+    value_fn: Callable = lambda p: loss(p, batch)
+    if one_pass:
+        _, grads, value_fn = kbfgs_jax.differentiate(value_fn, params)
+    else:
+        grads = jax.grad(value_fn)(params)
+    updates, state = optax.with_extra_args_support(tx).update(
+        grads, state, params, value_fn=value_fn
+    )
     return optax.apply_updates(params, updates), state
 
 
-def _time(bench: Bench, tx: Any, problem: tuple, jit: bool = True) -> Timing:
+def _time(bench: Bench, tx: Any, problem: tuple, jit: bool = True, **options: bool) -> Timing:
     loss, params, batch = problem
-    step: Callable = functools.partial(_step, tx, loss)
+    step: Callable = functools.partial(_step, tx, loss, **options)
     step = jax.jit(step, donate_argnums=0) if jit else step
     count = bench.pick(1, _STEPS, _STEPS)
     steps = lambda carry: functools.reduce(step, itertools.repeat(batch, count), carry)
@@ -68,13 +76,44 @@ def _time(bench: Bench, tx: Any, problem: tuple, jit: bool = True) -> Timing:
     )
 
 
+def _time_peers(bench: Bench, problem: tuple) -> dict[str, Timing]:
+    peers = bench.pick({}, *[{"Adam": optax.adam(1e-3), "Muon": muon(1e-2)}] * 2)
+    return {name: _time(bench, tx, problem) for name, tx in peers.items()}
+
+
 def _compare(
     bench: Bench, work: str, problem: tuple, methods: tuple[str, ...] = ("kbfgs",)
 ) -> None:
-    peers = {"Adam": optax.adam(1e-3)} | bench.pick({}, *[{"Muon": muon(1e-2)}] * 2)
-    others = {name: _time(bench, tx, problem) for name, tx in peers.items()}
+    others = _time_peers(bench, problem)
     for name in methods:
         bench.row(f"{name}: step of {work}", _time(bench, _METHODS[name](), problem), others)
+
+
+def race(bench: Bench) -> None:
+    """Whole trainings of an MNIST autoencoder, at the lengths and rate that `kbfgs-race` found."""
+    name, steps = bench.pick((None, 4), ("mnist-small", 200), ("mnist-paper", 250))
+    try:
+        images = data.load_images("mnist" if name else "digits", bench.data_dir)
+    except UsageError as error:
+        bench.rows.append({"work": f"not run: {error}"})
+        return
+    model = models.Autoencoder(MNIST_ENCODERS[name] if name else (4,))
+    task = tasks.autoencoding(model, images.train_images, images.test_images)
+
+    def train(who: str, rate: float, steps: int, **options: Any) -> tuple[Timing, float]:
+        hyper = {"learning_rate": rate, "steps": steps}
+        options |= {"steps_per_epoch": steps, "measure": ("train",), "measure_limit": 10_000}
+        result = training.train(task, training.Plan(ENTRANTS[who], 1, 1000, hyper, **options))
+        seconds, compiling = result.final("seconds"), result.final("compile_seconds")
+        return Timing(seconds, seconds, seconds, seconds + compiling), result.final("train_loss")
+
+    theirs, target = train("Muon", 0.04, bench.pick(4, 300, 300))
+    ours, loss = train(
+        "K-BFGS", DEFAULTS["learning_rate"], steps, differentiate=kbfgs_jax.differentiate
+    )
+    work = f"kbfgs: {steps} steps of the encoder {model.encoder}"
+    peer = {"Muon, 300 steps": theirs} if loss <= target else {}
+    bench.row(work, ours, peer, **{"loss": loss, "Muon's loss": target})
 
 
 def dense(bench: Bench) -> None:
@@ -96,6 +135,20 @@ def attention(bench: Bench) -> None:
     tokens = np.random.default_rng(1).integers(300, size=(batch_size, 48), dtype=np.int32)
     problem = _problem(models.Transformer(300, width, layers), tokens, 300)
     _compare(bench, f"a transformer {width} wide, {tokens.size} tokens", problem)
+
+
+def recurrent(bench: Bench) -> None:
+    """Layers under a scan, where only `differentiate` spares the second pass."""
+    cells, batch_size = bench.pick((2, 2), (160, 24), (344, 52))
+    tokens = np.random.default_rng(1).integers(90, size=(batch_size, 40), dtype=np.int32)
+    problem = _problem(models.LSTM(90, cells, max(2, cells // 4)), tokens, 90)
+    peers = _time_peers(bench, problem)
+    for one_pass in bench.pick((True,), (False, True), (False, True)):
+        ours = _time(bench, kbfgs_jax.kbfgs(), problem, one_pass=one_pass)
+        how = "with differentiate" if one_pass else "with a plain value_fn"
+        bench.row(
+            f"kbfgs: step of an LSTM of {cells} cells, batch {batch_size}, {how}", ours, peers
+        )
 
 
 def eager(bench: Bench) -> None:
@@ -130,7 +183,9 @@ def preparation(bench: Bench) -> None:
     depth, batches = bench.pick((1, 1), (12, 10), (120, 10))
     loss, params, batch = _mlp(bench.pick(2, 96, 96), depth, 128)
     value_fn, tx = lambda p: loss(p, batch), kbfgs_jax.kbfgs_2020(0.3, 0.3)
+    mesh, state = jax.make_mesh((jax.device_count(),), ("data",)), jax.eval_shape(tx.init, params)
     calls = {
+        "factor_shardings": lambda: len(kbfgs_jax.factor_shardings(state, mesh)),
         "describe": lambda: kbfgs_jax.describe(value_fn, params).state_bytes,
         "find_layouts": lambda: kbfgs_jax.find_layouts(value_fn, params),
         f"warm_start from {batches} batches": lambda: kbfgs_jax.warm_start(
@@ -141,11 +196,24 @@ def preparation(bench: Bench) -> None:
         bench.row(f"{name}: {depth} layers", bench.time(call, seconds=0.3))
 
 
+def tuning(bench: Bench) -> None:
+    """A whole search. It compiles at each call, and its number of trials varies."""
+    width, batch_size, steps = bench.pick((2, 2, 1), (96, 128, 20), (208, 276, 20))
+    loss, params, batch = _mlp(width, bench.pick(1, 3, 3), batch_size)
+    found: list[kbfgs_jax.Tuning] = []
+    call = lambda: found.append(kbfgs_jax.tune(loss, params, [batch], steps=steps))
+    timing = bench.time(call, seconds=0)
+    bench.row(f"tune: runs of {steps} steps, {width} wide", timing, trials=len(found[0].trials))
+
+
 CASES = {
+    "race": race,
     "dense": dense,
     "convolution": convolution,
     "attention": attention,
+    "recurrent": recurrent,
     "eager": eager,
     "compilation": compilation,
     "preparation": preparation,
+    "tuning": tuning,
 }

@@ -95,7 +95,11 @@ def matmul(bench: Bench) -> None:
 
 
 def functions(bench: Bench) -> None:
-    """Every other public function, called eagerly."""
+    """Every other public function, called eagerly.
+
+    At the large size a leaf no longer fits the cache, and each new array costs page faults. The
+    last two rows show what that does to the simplest operation, and to Adam.
+    """
     rows, columns = bench.pick((8, 8), (1000, 1100), (3100, 3500))
     w, x, key = _random(rows, columns), _random(64, rows), jax.random.key(0)
     tx = lab_jax.lab(1e-3)
@@ -106,6 +110,15 @@ def functions(bench: Bench) -> None:
     probing = lab_jax.loss_aware(optax.sgd(0.1), curvature=lab_jax.hutchinson(key))
     probing_update = jax.jit(functools.partial(probing.update, value_fn=loss))
     check = functools.partial(lab_jax.check_convergence, loss, learning_rate=1e-3, key=key)
+    others = {
+        "bwn": lab_jax.bwn(1e-3),
+        "binary_connect": lab_jax.binary_connect(1e-3),
+        "loss_aware, constant": lab_jax.loss_aware(optax.sgd(0.1), curvature=lab_jax.constant()),
+        "loss_aware, second_moment": lab_jax.loss_aware(
+            optax.sgd(0.1), curvature=lab_jax.second_moment()
+        ),
+    }
+    update = lambda tx: (tx.update, params, tx.init(params), params)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.safetensors")
         calls = {
@@ -122,9 +135,12 @@ def functions(bench: Bench) -> None:
             "quantization_error": (lab_jax.quantization_error, params, state),
             "check_convergence": (check, params, later),
             "jitted update with hutchinson": (probing_update, params, probing.init(params), params),
+            "default_mask": (lab_jax.default_mask, params),
             "sign": (lab_jax.sign, w),
             "twn rule": (lab_jax.twn(), w),
         } | {f"{name} rule": (rule, w) for name, rule in _RULES.items()}
+        calls |= {f"update of {name}": update(each) for name, each in others.items()}
+        calls |= {"control: w + w": (jnp.add, w, w), "control: Adam": update(optax.adam(1e-3))}
         for name, call in list(calls.items())[: bench.pick(8, None, None)]:
             bench.row(f"{name}, {rows}×{columns}", bench.time(*call, seconds=0.1))
 

@@ -1,6 +1,8 @@
 """Timings of `landscape_jax`, beside loss-landscapes and PyHessian."""
 
 import functools
+import importlib.util
+import io
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +13,7 @@ import jax
 import numpy as np
 import optax
 import psutil
+from matplotlib.figure import Figure
 
 import landscape_jax
 
@@ -181,6 +184,8 @@ def measures(bench: Bench) -> None:
     direction, on = lj.random_direction(key, a), functools.partial(lj.evaluate, loss, data=data)
     calls: dict[str, Callable[[], Any]] = {
         "barrier": lambda: lj.barrier(loss, a, b, data),
+        "line, 25 points": lambda: on(lj.line(a, b, num=25)),
+        "along, 25 points": lambda: on(lj.along(a, direction, num=25)),
         "bilinear, 11×11": lambda: on(lj.bilinear(a, b, c, d, num=11)),
         "barycentric, 11×11": lambda: on(lj.barycentric(a, b, c, num=11)),
         "plane, 11×11": lambda: on(lj.plane(a, b, c, num=11)),
@@ -192,6 +197,7 @@ def measures(bench: Bench) -> None:
             a, b, lj.permutation_spec(apply, a, data[0])
         ),
         "hessian_plane": lambda: lj.hessian_plane(loss, a, data, key=key),
+        "hessian_extremes": lambda: lj.hessian_extremes(loss, a, data, key=key),
         "hessian_trace": lambda: lj.hessian_trace(loss, a, data, key=key),
         "hessian_density": lambda: lj.hessian_density(loss, a, data, key=key),
         "curvature_ratio, 3×3": lambda: lj.curvature_ratio(
@@ -202,6 +208,21 @@ def measures(bench: Bench) -> None:
         calls["recompute_statistics"] = lambda: lj.recompute_statistics(loss, a, data)
     for name, call in calls.items():
         bench.row(f"{name}, {count:,} examples", bench.time(call, seconds=0.1))
+
+
+def outputs(bench: Bench) -> None:
+    """What can be done with a surface."""
+    surface = _surface(_problem(bench, "tiny", 10), bench.pick(3, 51, 161))
+    with tempfile.TemporaryDirectory() as folder:
+        calls: dict[str, Callable[[], Any]] = {
+            "save": lambda: surface.save(Path(folder, "surface.npz")),
+            "load": lambda: len(landscape_jax.Surface.load(Path(folder, "surface.npz")).axes),
+            "plot": lambda: surface.plot(ax=Figure().subplots()).figure.savefig(io.BytesIO()),
+        }
+        if importlib.util.find_spec("plotly"):
+            calls["to_html"] = lambda: surface.to_html(Path(folder, "surface.html"))
+        for name, call in list(calls.items())[: bench.pick(2, None, None)]:
+            bench.row(f"{name}, {surface.computed.size:,} points", bench.time(call, seconds=0))
 
 
 def rk2(bench: Bench) -> None:
@@ -240,5 +261,6 @@ CASES = {
     "memory": memory,
     "large-model": large_model,
     "measures": measures,
+    "outputs": outputs,
     "rk2": rk2,
 }

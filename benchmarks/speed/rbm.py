@@ -33,9 +33,11 @@ def epoch(bench: Bench) -> None:
     variants: dict[str, Any] = {
         "SGD": ({}, {"optimizer": _SGD}),
         "defaults": ({}, {}),
+        "contrastive divergence": ({}, {"sampler": rbm_jax.ContrastiveDivergence()}),
+        "Gaussian visible units": ({"visible": rbm_jax.Gaussian()}, {}),
         "multinary, defaults": ({"visible": multinary, "hidden": multinary}, {}),
     }
-    for name, (units, options) in list(variants.items())[: bench.pick(1, 3, 3)]:
+    for name, (units, options) in list(variants.items())[: bench.pick(1, None, None)]:
         rbm = rbm_jax.RBM(visible, hidden, rngs=nnx.Rngs(0), **units)
         ours = bench.time(functools.partial(_one_epoch, rbm, data, **options))
         bench.row(f"epoch of {count} on {visible}×{hidden}, {name}", ours, {} if units else peers)
@@ -71,6 +73,10 @@ def layer(bench: Bench) -> None:
         pseudo = bench.time(rbm_jax.pseudo_log_likelihood, rbm, data, key)
         bench.row("pseudo_log_likelihood, one site", pseudo, peer("score_samples"))
     annealing: dict[str, Any] = {"temperatures": sweeps, "data": data}
+
+    def step_of(sampler: rbm_jax.Sampler) -> Any:
+        return functools.partial(sampler.step, rbm, data, key, sampler.init(rbm, data, key))
+
     calls = {
         "reconstruct": lambda: rbm.reconstruct(data),
         "free_energy": lambda: rbm.free_energy(data),
@@ -84,6 +90,11 @@ def layer(bench: Bench) -> None:
         f"exact log_likelihood, {narrow.n_hidden} hidden": lambda: rbm_jax.log_likelihood(
             narrow, data
         ),
+        f"log_partition, {narrow.n_hidden} hidden": lambda: rbm_jax.log_partition(narrow),
+        "sheet": lambda: rbm_jax.sheet(data.reshape(count, 2, -1, 1)),
+        "filters": lambda: rbm_jax.filters(rbm, (2, visible // 2, 1)),
+        "step of PersistentChains": step_of(rbm_jax.PersistentChains()),
+        "step of ParallelTempering": step_of(rbm_jax.ParallelTempering()),
     }
     for name, call in list(calls.items())[: bench.pick(2, None, None)]:
         bench.row(name, bench.time(call, seconds=0.2))

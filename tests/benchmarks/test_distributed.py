@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import lab_jax
 from benchmarks.training import train
 from tests.benchmarks.helpers import ONE_DEVICE, optimizer_plans, small_task
 
@@ -60,3 +61,6 @@ def test_a_job_that_loses_a_process_resumes_and_equals_one_device(tmp_path):
     for name, plan in optimizer_plans().items():
         alone = train(small_task(), plan, devices=ONE_DEVICE).column("test_loss")
         np.testing.assert_allclose(results["arms"][name]["history"]["test_loss"], alone, rtol=2e-3)
+    exported = lab_jax.unpack(lab_jax.load(tmp_path / "net.safetensors"))
+    np.testing.assert_array_equal(exported["kernel"].ravel(), [-4] * 8 + [4] * 8)
+    np.testing.assert_array_equal(exported["bias"], range(4))

@@ -1,3 +1,6 @@
+import ast
+import importlib
+import inspect
 import json
 
 import jax
@@ -38,6 +41,14 @@ def test_paper_scale_traces_and_writes_nothing(name, tmp_path):
     run = TraceRun(Report(name, "", {}), tmp_path)
     getattr(module, "trace", module.main)(run, module.SCALES["paper"])
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["lab", "kbfgs", "rbm", "landscape"])
+def test_every_public_function_has_a_timing(name):
+    package = importlib.import_module(f"{name}_jax")
+    source = inspect.getsource(importlib.import_module(f"benchmarks.speed.{name}"))
+    used = {node.attr for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)}
+    assert {function for function in package.__all__ if function.islower()} <= used
 
 
 @pytest.mark.parametrize("name", speed.select())

@@ -8,8 +8,20 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from benchmarks import cli, storage
+
+
+def export_a_kernel_split_over_processes(path):
+    import lab_jax
+
+    mesh = jax.make_mesh((2,), ("data",))
+    params = {"kernel": np.arange(-7.5, 8, dtype="f").reshape(4, 4), "bias": np.arange(4.0)}
+    params = jax.device_put(params, jax.NamedSharding(mesh, jax.P("data")))
+    params, state = jax.jit(lambda p: lab_jax.init(lab_jax.lab(1e-3), p))(params)
+    assert not params["kernel"].is_fully_replicated
+    lab_jax.save(path, lab_jax.pack(params, state))
 
 
 def main(out, fatal_step=None):
@@ -29,6 +41,7 @@ def main(out, fatal_step=None):
 
     for name, plan in optimizer_plans().items():
         run.train(name, small_task(), dataclasses.replace(plan, probe=probe))
+    export_a_kernel_split_over_processes(Path(out, "net.safetensors"))
     cli._finish(run.report, run.out)
     print(json.dumps(steps))
 

@@ -68,6 +68,30 @@ def test_a_step_inside_shard_map():
     chex.assert_trees_all_close(jax.device_get(params), expected, atol=1e-4)
 
 
+def first_update(loss, kernel, state):
+    params = {"kernel": kernel}
+    return TX.update(jax.grad(loss)(params), state, params, value_fn=loss)[0]["kernel"]
+
+
+def on_each_device(loss, kernels):
+    states = jax.vmap(lambda kernel: TX.init({"kernel": kernel}))(kernels)
+    update = lambda *own: first_update(loss, *jax.tree.map(lambda x: x[0], own))[None]
+    specs = dict.fromkeys(("in_specs", "out_specs"), P("data"))
+    return jax.jit(jax.shard_map(update, mesh=make_mesh(AxisType.Auto), **specs))(kernels, states)
+
+
+def test_a_model_split_inside_shard_map_is_refused():
+    loss = lambda p: jax.lax.psum(jnp.mean(jnp.sin(BATCHES[0] @ p["kernel"])), "data")
+    with pytest.raises(ValueError, match="K-BFGS needs whole layers"):
+        on_each_device(loss, normal(4, 20, 4))
+
+
+def test_each_device_may_train_a_model_of_its_own():
+    loss, kernels = lambda p: jnp.mean(jnp.sin(BATCHES[0] @ p["kernel"])), normal(4, 20, 4)
+    alone = jax.jit(lambda kernel: first_update(loss, kernel, TX.init({"kernel": kernel})))
+    np.testing.assert_allclose(on_each_device(loss, kernels), [*map(alone, kernels)], atol=1e-5)
+
+
 class Mixed(nn.Module):
     """A convolution, a scan, and an embedding whose rows do not belong to the examples."""
 
