@@ -4,10 +4,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import LogFormatter
 
 from .training import Result
 
 _AXIS_NAMES = {"seconds": "seconds of training", "batch_loss": "loss on the training batches"}
+
+
+class _PlainLogLabels(LogFormatter):
+    """Labels the ticks that matplotlib would, but as 0.6 rather than 6 × 10⁻¹."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        return super().__call__(x, pos) and f"{x:g}"
 
 
 def curves(
@@ -32,7 +40,11 @@ def curves(
         ax.plot(across, values.mean(0), label=name, **style)
         ax.fill_between(across, values.min(0), values.max(0), alpha=0.15, lw=0, **style)
     ax.set(xlabel=_AXIS_NAMES.get(x, x), ylabel=ylabel or _AXIS_NAMES.get(y, y.replace("_", " ")))
+    if x != "seconds":
+        ax.locator_params("x", integer=True)
     if log:
         ax.set_yscale("log")
+        ax.yaxis.set_major_formatter(_PlainLogLabels())
+        ax.yaxis.set_minor_formatter(_PlainLogLabels(minor_thresholds=(2, 0.5)))
     if legend:
         ax.legend()

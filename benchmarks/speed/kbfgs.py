@@ -1,4 +1,4 @@
-"""K-BFGS: the time to Muon's loss, a step, its compilation, and the functions that prepare a run."""
+"""K-BFGS: the time to Muon's loss, a step, its compilation, and preparing a run."""
 
 import functools
 import itertools
