@@ -73,10 +73,10 @@ def fit(
         sampler: The source of negative samples. By default `PersistentChains` for a dense layer
             that is binary or tops a stack, and `ContrastiveDivergence` for any other.
         centering: Whether to take steps as if both sides had their means subtracted. The model
-            is the same, but it trains better, and equally well on inverted images.
+            is the same, but it trains better, and equally well on inverted images. In joint
+            training, the upper layers' biases also follow the drifting means of their inputs.
         greedy: Whether to train a stack's layers one after another, `epochs` each, rather than
-            jointly. That is the default, unless the stack has a `coupling`: in joint training
-            without one, a dense layer can saturate while its inputs are still changing.
+            jointly. That is the default, unless the stack has a `coupling`.
         mesh: Each batch is split over its devices. By default the mesh that the data or the
             model is on, or that of `jax.set_mesh`. Every process passes the same data.
         checkpoint_dir: Where to save the run at the end of an epoch, every 30 seconds or so.

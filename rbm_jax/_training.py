@@ -19,7 +19,8 @@ from rbm_jax._units import as_float
 
 Params = dict[str, jax.Array]
 
-_OFFSET_RATE = 0.01  # How fast the centering offsets follow the data.
+_OFFSET_RATE = 0.01  # How fast the centering offsets follow the data,
+_DRIFT_RATE = 0.2  # and the codes of a layer that is still learning.
 _LOGGED_EXAMPLES = 12
 
 
@@ -56,6 +57,20 @@ def uncentered_step(layer: Layer, offsets: Offsets, step: Params) -> Params:
     """Takes a step in centered coordinates back to the plain parameters."""
     shifts = _bias_shifts(layer, offsets, step["kernel"])
     return step | {name: step[name] - shift for name, shift in shifts.items()}
+
+
+def moved_along(layer: Layer, old: Offsets, new: Offsets, params: Params) -> Params:
+    """Moves a layer with the mean of its inputs, so that it models deviations from it as before.
+
+    The codes of a layer in training drift faster than the biases above them can learn. The hidden
+    units there would take up the difference, saturate, and give one code for every example.
+    """
+    base = lambda x: layer.visible.pre_activation_for(layer.per_channel_mean(x.visible))
+    drive = layer.per_channel_mean(layer.up(new.visible - old.visible))
+    return params | {
+        "visible_bias": params["visible_bias"] + base(new) - base(old),
+        "hidden_bias": params["hidden_bias"] - drive,
+    }
 
 
 def _bias_shifts(layer: Layer, offsets: Offsets, kernel: jax.Array) -> Params:
@@ -150,7 +165,8 @@ class Trainer:
         offsets = state.offsets
         if self.centering:
             means = tuple(map(_batch_means, layers, inputs))
-            offsets = optax.incremental_update(means, offsets, _OFFSET_RATE)
+            speeds = _OFFSET_RATE, *[_DRIFT_RATE] * (len(layers) - 1)
+            offsets = tuple(map(optax.incremental_update, means, offsets, speeds))
             grads = tuple(map(centered_gradient, layers, offsets, grads))
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
             grads, state.opt_state, state.params, value_fn=value_fn
@@ -159,6 +175,9 @@ class Trainer:
         if self.centering:
             updates = tuple(map(uncentered_step, layers, offsets, updates))
         params = optax.apply_updates(state.params, updates)
+        if self.centering:
+            upper = (x[1:] for x in (layers, state.offsets, offsets, params))
+            params = params[0], *map(moved_along, *upper)
         return TrainState(params, opt_state, chains, offsets, state.step), loss
 
     @functools.partial(jax.jit, static_argnums=0)

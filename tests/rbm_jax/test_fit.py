@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from sklearn.datasets import load_digits
 
 import rbm_jax
 from rbm_jax import RBM, Gaussian, Multinary, PersistentChains, Stack, _batches, _training, fit
@@ -182,6 +183,24 @@ def test_joint_training_moves_all_layers_in_each_step(coupling, greedy):
     found, history = trained(model=stack, epochs=1, greedy=greedy)
     assert history["step"] == [4]
     assert all((found["layers"][i]["kernel"] != start[i]["kernel"]).any() for i in (0, 1))
+
+
+def test_a_layer_that_moves_along_with_its_inputs_treats_deviations_as_before():
+    layer, v = dense(4, 3), np.random.default_rng(0).uniform(0.3, 0.6, (5, 4)).astype("f")
+    drift = np.float32([[0.3, -0.2, 0, 0.1]])
+    old, new = (_training.Offsets(x.mean(0), None) for x in (v, v + drift))
+    nnx.update(layer, {"visible_bias": layer.visible.pre_activation_for(old.visible)})
+    before = layer(v)
+    nnx.update(layer, _training.moved_along(layer, old, new, params(layer)))
+    np.testing.assert_allclose(layer(v + drift), before, atol=1e-6)
+    np.testing.assert_allclose(jax.nn.sigmoid(layer.visible_bias[...]), new.visible, atol=1e-6)
+
+
+def test_joint_training_keeps_a_dense_top_layer_from_saturating():
+    options = {"visible": Multinary(), "hidden": Multinary(), "rngs": nnx.Rngs(0)}
+    stack = Stack(rbm_jax.ConvRBM((8, 8, 1), 16, **options), RBM(256, 20, **options))
+    history = fit(stack, np.float32(load_digits().data / 16), key=KEY, greedy=False)
+    assert history["code_variance"][-1][1] > 0.05  # With biases that stay behind, it is 0.03.
 
 
 def test_16_bit_parameters_keep_their_type_and_their_small_steps():
