@@ -1,6 +1,7 @@
 """Argument checks whose messages name the argument and the remedy."""
 
 import importlib
+import math
 import numbers
 from collections.abc import Callable
 from types import ModuleType
@@ -30,15 +31,26 @@ def require_value_fn(value_fn: T | None, owner: str) -> T:
 
 
 def check_number(name: str, value: Any, holds: Callable[[float], bool], expected: str) -> None:
-    """Checks a hyper-parameter if it is concrete; schedules and traced values pass."""
-    if callable(value) or isinstance(value, jax.core.Tracer):
+    """Checks a hyper-parameter if it is concrete; traced values pass."""
+    if isinstance(value, jax.core.Tracer):
         return
+    if callable(value):
+        raise ValueError(
+            f"`{name}` must be a number; got a function. To schedule an option of an optimizer, "
+            "use `optax.inject_hyperparams`."
+        )
     try:
         valid = holds(float(value))
     except (TypeError, ValueError):
         valid = False
     if not valid or isinstance(value, str):
         raise ValueError(f"`{name}` must be {expected}; got {value!r}.")
+
+
+def check_rate(name: str, value: Any) -> None:
+    """Checks a step size, which may also be a schedule."""
+    if not callable(value):
+        check_number(name, value, lambda rate: 0 <= rate < math.inf, "a schedule or at least 0")
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> None:

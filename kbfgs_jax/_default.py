@@ -158,7 +158,7 @@ def _build(
     scope: Scope,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `kbfgs` or, without `descend`, the transformation that leaves out its rate."""
-    checks.check_number("learning_rate", learning_rate, lambda x: 0 <= x < jnp.inf, "at least 0")
+    checks.check_rate("learning_rate", learning_rate)
     checks.check_number("weight_decay", weight_decay, lambda x: 0 <= x < jnp.inf, "at least 0")
     checks.check_number("damping", damping, lambda x: x > 0, "positive")
     checks.check_number("momentum", momentum, lambda x: 0 <= x < 1, "in [0, 1)")

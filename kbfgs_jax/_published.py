@@ -22,11 +22,7 @@ _WIDE_MEMORY = 100  # The papers' number of pairs.
 def check_options(
     learning_rate: optax.ScalarOrSchedule, damping: ArrayLike, memory: int | None
 ) -> None:
-    checks.check_number("learning_rate", learning_rate, lambda x: 0 <= x < jnp.inf, "at least 0")
-    if callable(damping):
-        raise ValueError(
-            "`damping` must be a number; to schedule it, use `optax.inject_hyperparams`."
-        )
+    checks.check_rate("learning_rate", learning_rate)
     checks.check_number("damping", damping, lambda x: 0 < x < jnp.inf, "positive")
     if memory is not None:
         checks.check_count("memory", memory)

@@ -112,8 +112,6 @@ def tune(
     checks.check_count("steps", steps)
     start = {"learning_rate": learning_rate, "damping": damping}
     for name, value in start.items():
-        if callable(value):
-            raise ValueError(f"`{name}` must be a number, where the search starts; got a function.")
         checks.check_number(name, value, lambda x: 0 < x < math.inf, "positive")
     initial_state = jax.jit(kbfgs(**options).init)(params)
     held = list(itertools.islice(itertools.cycle(batches), steps + _JUDGING_BATCHES))

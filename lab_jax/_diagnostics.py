@@ -167,9 +167,9 @@ def check_convergence(
         iterations: Hessian-vector products to spend.
     """
     check_count("iterations", iterations)
-    check_number("learning_rate", learning_rate, lambda number: number > 0, "positive")
     if callable(learning_rate):
         raise TypeError("`learning_rate` must be a number: call the schedule with the step count.")
+    check_number("learning_rate", learning_rate, lambda number: number > 0, "positive")
     (init, _, estimate), d = curvature or second_moment(), {}
     for own in find_states(state):
         if type(jax.eval_shape(init, own.latent, own.inner_state)) is not type(own.curvature):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from _lossax.checks import check_number, require_params
+from _lossax.checks import check_number, check_rate, require_params
 from _lossax.trees import Mask, PyTree, wide_dtype
 from lab_jax._curvature import Curvature, constant, second_moment
 from lab_jax._grids import Grid, project
@@ -184,7 +184,7 @@ def _adam(
     eps: ArrayLike,
 ) -> optax.GradientTransformation:
     for name, value in {"learning_rate": learning_rate, "weight_decay": weight_decay}.items():
-        check_number(name, value, lambda number: 0 <= number < float("inf"), "at least 0")
+        check_rate(name, value)
     for name, value in {"b1": b1, "b2": b2}.items():
         check_number(name, value, lambda number: 0 <= number < 1, "in [0, 1)")
     check_number("eps", eps, lambda number: number > 0, "positive")

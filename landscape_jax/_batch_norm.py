@@ -115,9 +115,8 @@ def pool(batches: Iterable[tuple[Sequence[np.ndarray], int]]) -> list[np.ndarray
         for i in range(0, len(moments), 2):
             shift = moments[i] - pooled[i]
             pooled[i] += share * shift
-            pooled[i + 1] = (1 - share) * (pooled[i + 1] + share * shift**2) + share * moments[
-                i + 1
-            ]
+            earlier = pooled[i + 1] + share * shift**2
+            pooled[i + 1] = (1 - share) * earlier + share * moments[i + 1]
     return pooled
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from _lossax.checks import check_number, require_params, require_value_fn
+from _lossax.checks import check_number, check_rate, require_params, require_value_fn
 from _lossax.trees import Mask, PyTree, is_floating, resolve_mask, wide_dtype
 
 _FRACTIONS = {"midpoint": 1 / 2, "ralston": 2 / 3, "heun": 1.0}
@@ -127,7 +127,7 @@ def rk2_value_and_grad(
 
 def _fraction(step_size: optax.ScalarOrSchedule, method: str | ArrayLike) -> Any:
     """Checks the options and returns q."""
-    check_number("step_size", step_size, lambda h: 0 <= h < math.inf, "a schedule or at least 0")
+    check_rate("step_size", step_size)
     if isinstance(method, str) and method in _FRACTIONS:
         return _FRACTIONS[method]
     expected = f"one of {', '.join(map(repr, _FRACTIONS))} or a positive number"

@@ -62,6 +62,9 @@ class Contest:
     measured: int | None = 2000
 
 
+SMOKE: dict[str, Any] = {"rounds": 2, "steps_per_round": 2, "seeds": 1, "trials": 1}
+
+
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     """An optimizer's best setting, its runs there, and how many of its trials diverged."""

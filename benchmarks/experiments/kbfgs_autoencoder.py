@@ -7,7 +7,7 @@ from typing import Literal
 from .. import models, synthetic, tasks
 from ..run import Run
 from ..tasks import Task
-from ._kbfgs_compare import Contest, compare, damped, draw, tabulate
+from ._kbfgs_compare import SMOKE, Contest, compare, damped, draw, tabulate
 from ._kbfgs_kfac import kfac
 from ._kbfgs_optimizers import Entrant
 from ._kbfgs_tasks import problem
@@ -35,10 +35,7 @@ class Settings(Contest):
 SCALES = {
     "smoke": Settings(
         optimizers=("K-FAC", "K-BFGS(L) 2020"),
-        rounds=2,
-        steps_per_round=2,
-        seeds=1,
-        trials=1,
+        **SMOKE,
         tasks=("mnist",),
         size="tiny",
         batch_size=50,

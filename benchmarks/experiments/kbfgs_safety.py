@@ -36,13 +36,18 @@ class Settings:
     variants: tuple[str, ...] = tuple(_VARIANTS)
     adam_rates: tuple[float, ...] = tuple(x["learning_rate"] for x in ENTRANTS["Adam"].grid)
     length: float = 1.0  # Multiplies each task's usual number of steps.
-    measured: int = 10_000  # The training examples on which the final loss is taken.
+    measured: int | None = None  # Examples for the final loss; by default as in the race.
     tiny: bool = False
 
 
 SCALES = {
     "smoke": Settings(("mnist-small",), (16,), length=0.02, tiny=True),
-    "small": Settings(RACED, (100,), ("default", "constant*10"), (0.002, 0.006, 0.018), 0.5),
+    "small": Settings(
+        batch_sizes=(100,),
+        variants=("default", "rate/10", "rate*10", "constant*10", "loss/1000", "loss*1000"),
+        adam_rates=(0.001, 0.002, 0.005, 0.01, 0.02, 0.04),
+        length=0.5,
+    ),
     "paper": Settings(),
 }
 
@@ -60,8 +65,8 @@ def _adam(**rate: Any) -> optax.GradientTransformation:
 
 
 def _trials(settings: Settings) -> dict[str, tuple[Any, list[dict[str, float]]]]:
-    if not (settings.variants and settings.adam_rates and {*settings.variants} <= {*_VARIANTS}):
-        raise UsageError(f"Give some `adam_rates`, and `variants` from {', '.join(_VARIANTS)}.")
+    if not (settings.variants and {*settings.variants} <= {*_VARIANTS}):
+        raise UsageError(f"Give some `variants` from {', '.join(_VARIANTS)}.")
     ours = [
         {
             "learning_rate": times * DEFAULTS["learning_rate"],
@@ -76,38 +81,32 @@ def _trials(settings: Settings) -> dict[str, tuple[Any, list[dict[str, float]]]]
         for constant in ((False, True) if "constant" in settings.variants else (False,))
         for rate in settings.adam_rates
     ]
-    return {"K-BFGS": (_kbfgs, ours), "Adam": (_adam, adam)}
+    return {"K-BFGS": (_kbfgs, ours)} | ({"Adam": (_adam, adam)} if adam else {})
 
 
 def _sweep(
-    task: Task, who: str, batch_size: int, steps: int, settings: Settings, trace: bool = False
+    name: str, task: Task, who: str, batch_size: int, settings: Settings, trace: bool = False
 ) -> Any:
-    optimizer, trials = _trials(settings)[who]
-    return sweep(
-        task,
-        optimizer,
-        [x | {"steps": steps} for x in trials],
-        batch_size,
-        measured=settings.measured,
-        trace=trace,
-    )
+    (optimizer, trials), usual = _trials(settings)[who], problem(name)
+    trials = [trial | {"steps": usual.scaled(settings.length)} for trial in trials]
+    measured = settings.measured or usual.measured
+    return sweep(task, optimizer, trials, batch_size, measured=measured, trace=trace)
 
 
 def _row(run: Run, name: str, task: Task, batch_size: int, settings: Settings) -> dict[str, Any]:
-    steps = problem(name).scaled(settings.length)
-
     def arm(who: str) -> Any:
-        compute = lambda _: _sweep(task, who, batch_size, steps, settings)
+        compute = lambda _: _sweep(name, task, who, batch_size, settings)
         return run.arm(f"{name}, batch {batch_size}, {who}", compute)
 
-    ours, adam = arm("K-BFGS"), arm("Adam")
-    best = np.fmin.reduce(adam["train"].reshape(-1, len(settings.adam_rates)), axis=1)
-    return (
-        {"task": name, "batch": batch_size, "steps": steps}
-        | dict(zip(("best Adam", "best constant Adam"), best, strict=False))
-        | dict(zip(settings.variants, ours["train"], strict=True))
-        | {"highest batch loss / first": np.max(ours["peak"] / ours["start"])}
-    )
+    ours = arm("K-BFGS")
+    row = {"task": name, "batch": batch_size, "steps": problem(name).scaled(settings.length)}
+    row["first loss"] = ours["start"][0]
+    if rates := settings.adam_rates:
+        adam = np.nan_to_num(arm("Adam")["train"], nan=np.inf).reshape(-1, len(rates))
+        row |= dict(zip(("best Adam", "best constant Adam"), adam.min(axis=1), strict=False))
+        row["Adam's rate"] = rates[adam[0].argmin()]
+    row |= dict(zip(settings.variants, ours["train"], strict=True))
+    return row | {"highest batch loss / first": np.max(ours["peak"] / ours["start"])}
 
 
 def main(run: Run, settings: Settings) -> None:
@@ -126,4 +125,4 @@ def trace(run: Run, settings: Settings) -> None:
     for name in settings.tasks:
         task = problem(name).build(run, settings.tiny)
         for who in _trials(settings):
-            _sweep(task, who, max(settings.batch_sizes), 1, settings, trace=True)
+            _sweep(name, task, who, max(settings.batch_sizes), settings, trace=True)

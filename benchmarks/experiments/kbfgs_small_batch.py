@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from ..run import Run
-from ._kbfgs_compare import Contest, compare, draw, tabulate
+from ._kbfgs_compare import SMOKE, Contest, compare, draw, tabulate
 from .kbfgs_autoencoder import build
 
 OPTIMIZERS = ("SGD with momentum", "Adam", "Muon", "K-BFGS 2020", "K-BFGS")
@@ -19,10 +19,7 @@ class Settings(Contest):
 SCALES = {
     "smoke": Settings(
         optimizers=("K-BFGS",),
-        rounds=2,
-        steps_per_round=2,
-        seeds=1,
-        trials=1,
+        **SMOKE,
         size="tiny",
         batch_sizes=(50,),
     ),

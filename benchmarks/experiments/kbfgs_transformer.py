@@ -6,7 +6,7 @@ import kbfgs_jax
 
 from .. import models, tasks
 from ..run import Run
-from ._kbfgs_compare import Contest, compare, damped, draw, tabulate, untuned
+from ._kbfgs_compare import SMOKE, Contest, compare, damped, draw, tabulate, untuned
 from ._kbfgs_optimizers import Entrant
 
 OPTIMIZERS = (
@@ -35,10 +35,7 @@ class Settings(Contest):
 SCALES = {
     "smoke": Settings(
         optimizers=("K-BFGS",),
-        rounds=2,
-        steps_per_round=2,
-        seeds=1,
-        trials=1,
+        **SMOKE,
         measured=50,
         dataset="python_docs",
         width=8,

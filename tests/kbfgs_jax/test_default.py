@@ -244,12 +244,13 @@ def test_the_state_is_within_five_times_the_parameters(encoder):
         {"learning_rate": -1},
         {"damping": 0},
         {"damping": np.nan},
+        {"damping": optax.constant_schedule(0.2)},
         {"momentum": 1},
         {"memory": 0},
         {"update_period": 1.5},
         {"weight_decay": -1},
     ],
-    ids=str,
+    ids=lambda option: next(iter(option)),
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):

@@ -188,7 +188,7 @@ def test_joint_training_moves_all_layers_in_each_step(coupling, greedy):
 def test_a_layer_that_moves_along_with_its_inputs_treats_deviations_as_before():
     layer, v = dense(4, 3), np.random.default_rng(0).uniform(0.3, 0.6, (5, 4)).astype("f")
     drift = np.float32([[0.3, -0.2, 0, 0.1]])
-    old, new = (_training.Offsets(x.mean(0), None) for x in (v, v + drift))
+    old, new = (_training.Offsets(jnp.mean(x, 0), None) for x in (v, v + drift))
     nnx.update(layer, {"visible_bias": layer.visible.pre_activation_for(old.visible)})
     before = layer(v)
     nnx.update(layer, _training.moved_along(layer, old, new, params(layer)))
