@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from _lossax.trees import PyTree, is_key, to_numpy
+from _lossax.devices import to_numpy
+from _lossax.trees import PyTree, is_key
 
 
 def save_checkpoint(folder: Path, step: int, state: PyTree, notes: Any) -> None:

@@ -1,13 +1,17 @@
 """Argument checks whose messages name the argument and the remedy."""
 
+import contextlib
 import importlib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
+import optax
+
+from _lossax.trees import PyTree
 
 T = TypeVar("T")
 
@@ -28,6 +32,28 @@ def require_value_fn(value_fn: T | None, owner: str) -> T:
             "`nnx.Optimizer.update` forwards it; Flax's `TrainState.apply_gradients` does not."
         )
     return value_fn
+
+
+@contextlib.contextmanager
+def calling_value_fn(params: PyTree, if_hidden: str) -> Iterator[None]:
+    """Explains the usual reasons for which a `value_fn` fails on the parameters it is given."""
+    try:
+        yield
+    except Exception as error:
+        is_hidden = lambda node: isinstance(node, optax.MaskedNode)
+        if any(map(is_hidden, jax.tree.leaves(params, is_leaf=is_hidden))):
+            raise ValueError(
+                "`value_fn` failed on the placeholders that `optax.masked` or `optax.partition` "
+                f"put in place of hidden leaves. {if_hidden}"
+            ) from error
+        if type(params).__module__.startswith("flax.nnx"):
+            error.add_note(
+                "Under `nnx.Optimizer`, `value_fn` gets an `nnx.State` and must not change the "
+                "model. Before the gradient, take `graph, _, rest = nnx.split(nnx.clone(model), "
+                "nnx.Param, ...)`, and pass `value_fn=lambda p: loss(nnx.merge(graph, p, rest, "
+                "copy=True))`."
+            )
+        raise
 
 
 def check_number(name: str, value: Any, holds: Callable[[float], bool], expected: str) -> None:

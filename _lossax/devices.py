@@ -27,6 +27,11 @@ def gather(tree: T) -> T:
     return jax.tree.map(whole, tree)
 
 
+def to_numpy(leaf: Any) -> np.ndarray:
+    """Returns a whole leaf on the host, perhaps as a view; typed random keys become their words."""
+    return np.asarray(gather(jax.random.key_data(leaf) if is_key(leaf) else leaf))
+
+
 def fetch(tree: T) -> T:
     """Copies a tree to the host of every process. Random keys stay on their devices."""
     return jax.tree.map(lambda leaf: leaf if is_key(leaf) else np.array(leaf), gather(tree))

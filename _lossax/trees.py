@@ -5,7 +5,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 PyTree: TypeAlias = Any
 Mask: TypeAlias = PyTree | Callable[[PyTree], PyTree]
@@ -40,14 +39,16 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def to_numpy(leaf: Any) -> np.ndarray:
-    """Returns a leaf on the host; typed random keys become their words."""
-    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
-
-
 def wide_dtype(leaf: Any) -> jnp.dtype:
     """Returns the dtype for statistics about a leaf: its own, but at least float32."""
     return jnp.promote_types(jnp.result_type(leaf), jnp.float32)
+
+
+def tree_for(option: PyTree | Callable[[PyTree], PyTree], params: PyTree) -> PyTree:
+    """Returns an option that is a tree, or a function from ``params`` to one, as a tree."""
+    # An Equinox module full of booleans is callable, yet it is a tree.
+    is_function = callable(option) and all(map(callable, jax.tree.leaves(option)))
+    return option(params) if is_function else option
 
 
 def resolve_mask(mask: Mask, params: PyTree) -> PyTree:
@@ -57,9 +58,7 @@ def resolve_mask(mask: Mask, params: PyTree) -> PyTree:
         mask: A tree of booleans, a prefix of one, or a function from ``params`` to either.
         params: The tree whose structure the result has.
     """
-    # An Equinox module full of booleans is callable, yet it is a tree.
-    if callable(mask) and all(callable(leaf) for leaf in jax.tree.leaves(mask)):
-        mask = mask(params)
+    mask = tree_for(mask, params)
     # Matching by name lets one mask serve NNX variables and bare arrays alike.
     flags = {path_parts(path): bool(flag) for path, flag in jax.tree.leaves_with_path(mask)}
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _lossax.trees import PyTree, path_parts
+from _lossax.trees import PyTree, path_parts, tree_for
 
 Path: TypeAlias = tuple[str, ...]
 Shape: TypeAlias = tuple[int, ...]
@@ -221,8 +221,7 @@ def _check(layout: object, path: Path, shape: Shape) -> Layout:
 
 
 def _given(layouts: Layouts, params: PyTree, paths: Sequence[Path]) -> dict[Path, object]:
-    if callable(layouts) and all(callable(leaf) for leaf in jax.tree.leaves(layouts)):
-        layouts = layouts(params)
+    layouts = tree_for(layouts, params)
     given = {path_parts(path): layout for path, layout in jax.tree.leaves_with_path(layouts)}
     if unknown := given.keys() - set(paths):
         raise ValueError(

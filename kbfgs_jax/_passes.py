@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from _lossax.checks import calling_value_fn
 from _lossax.trees import PyTree, is_floating
 from kbfgs_jax import _sharding
 from kbfgs_jax._tracing import Site, Trace
@@ -37,17 +38,9 @@ def fill(tree: PyTree, like: PyTree, filler: Callable[[jax.Array], jax.Array]) -
 def trace_loss(fn: Callable[[PyTree], tuple[jax.Array, PyTree]], params: PyTree) -> Trace:
     """Traces a function that returns the loss and other results, on the floating leaves."""
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(floating(params, params))]
-    try:
+    remedy = "Fill in each `optax.MaskedNode` from the whole tree, or use K-BFGS's own `mask`."
+    with calling_value_fn(params, if_hidden=remedy):
         return Trace(lambda leaves: fn(fill(leaves, params, lambda p: p)), leaves)
-    except Exception as error:
-        is_hidden = lambda node: isinstance(node, optax.MaskedNode)
-        if any(map(is_hidden, jax.tree.leaves(params, is_leaf=is_hidden))):
-            raise ValueError(
-                "`value_fn` failed on parameters that `optax.masked` or `optax.partition` has "
-                "partly hidden. Pass a `value_fn` that fills in each `optax.MaskedNode` from the "
-                "whole tree, or use K-BFGS's own `mask` argument."
-            ) from error
-        raise
 
 
 def run(

@@ -96,9 +96,8 @@ def _interpolate(points: np.ndarray, values: np.ndarray, targets: np.ndarray) ->
         return np.full(len(targets), np.nan)
     neighbors = None if finite.sum() <= _GLOBAL_FIT else 32
     try:
-        guesses = RBFInterpolator(points[finite], values[finite], neighbors, kernel="cubic")(
-            targets
-        )
+        spline = RBFInterpolator(points[finite], values[finite], neighbors, kernel="cubic")
+        guesses = spline(targets)
     except (np.linalg.LinAlgError, ValueError):
         # Too few finite points, or all on one line. A failed guess makes the search compute more.
         return np.full(len(targets), np.nan)

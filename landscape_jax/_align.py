@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from _lossax.devices import to_numpy
 from _lossax.trees import PyTree, named_leaves
 from landscape_jax._leaves import placed_like, put, weight_indices
 from landscape_jax._projection import check_trees
@@ -50,7 +51,7 @@ def align(
     check_trees({"a": a, "b": b})
     shapes, groups = _layout(spec, b)
     target, moved = (
-        {i: np.asarray(leaves[i]).reshape(shape) for i, shape in shapes.items()}
+        {i: to_numpy(leaves[i]).reshape(shape) for i, shape in shapes.items()}
         for leaves in map(jax.tree.leaves, (a, b))
     )
     weights = set(weight_indices(b))

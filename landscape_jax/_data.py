@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from _lossax.checks import check_count
+from _lossax.devices import to_numpy
 from _lossax.trees import PyTree, is_key, named_leaves
 
 LossFn: TypeAlias = Callable[..., Any]
@@ -130,10 +131,10 @@ def _rows(array: Any, start: int, size: int) -> Any:
     if array.is_fully_replicated:
         return jax.lax.dynamic_slice_in_dim(array, start, size)
     # Rows cannot be cut from a sharded axis, so they take a trip through the host.
-    rows = np.asarray(array)[start : start + size]
+    rows = to_numpy(array)[start : start + size]
     return rows if size % len(array.devices()) else jax.device_put(rows, array.sharding)
 
 
 def _checksum(batch: PyTree) -> float:
     arrays = [x for x in jax.tree.leaves(batch) if not is_key(x)]
-    return sum(float(np.square(np.asarray(x), dtype=np.float64).sum()) for x in arrays)
+    return sum(float(np.square(to_numpy(x), dtype=np.float64).sum()) for x in arrays)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax.trees import Mask, PyTree, leaf_name, path_parts, resolve_mask, wide_dtype
-from landscape_jax._leaves import put, weight_indices, zero_direction
+from landscape_jax._leaves import name_parts, put, weight_indices, zero_direction
 
 Normalization: TypeAlias = Literal["filter", "layer"] | None
 FilterAxes: TypeAlias = Mapping[str, int | Sequence[int]]
@@ -37,8 +37,9 @@ def random_direction(
         mask: The leaves to move, as in optax. By default these are the kernels, or every leaf of a
             model that has none. `True` includes biases and scales, each normalized as a whole.
         filter_axes: Maps glob patterns of leaf names to the axes that make up one filter. Flax's
-            dense, convolution, embedding and attention layers, and Equinox's weights, need none.
-            Stacked layers do: `{"blocks/*/kernel": 1}` for shape (layers, in, out).
+            dense, convolution, embedding and attention layers, Equinox's weights and PyTorch's flat
+            `conv1.weight` need none. Stacked layers do:
+            `{"blocks/*/kernel": 1}` for shape (layers, in, out).
 
     Examples:
         >>> params = {"kernel": jnp.array([[3.0, 0.0], [4.0, 0.0]]), "bias": jnp.ones(2)}
@@ -90,7 +91,7 @@ def _normalized_noise(
 
 
 def _is_kernel(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-    return np.ndim(leaf) > 1 and _NOT_KERNELS.isdisjoint(path_parts(path)[-1:])
+    return np.ndim(leaf) > 1 and _NOT_KERNELS.isdisjoint(name_parts(path)[-1:])
 
 
 def _filter_axes(
@@ -103,7 +104,8 @@ def _filter_axes(
         )
     if not _is_kernel(path, leaf):
         return tuple(range(rank))
-    if path[-1:] == (jax.tree_util.GetAttrKey("weight"),):  # Equinox puts outputs first.
+    # Equinox and PyTorch's flat checkpoints put outputs first.
+    if path[-1:] == (jax.tree_util.GetAttrKey("weight"),) or leaf_name(path).endswith(".weight"):
         return tuple(range(1, rank))
     if rank == 3 and path_parts(path)[-2:-1] in (("query",), ("key",), ("value",)):
         return (0,)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from _lossax.devices import to_numpy
 from _lossax.trees import PyTree, is_floating, path_parts, wide_dtype
 
 _STATISTICS = {"mean": "var", "running_mean": "running_var"}
@@ -19,16 +20,21 @@ def is_real(leaf: Any) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and is_floating(leaf))
 
 
+def name_parts(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """Returns a leaf's name in parts, also where a PyTorch checkpoint joins them by dots."""
+    return tuple(piece for part in path_parts(path) for piece in part.split("."))
+
+
 def statistic_pairs(tree: PyTree) -> list[tuple[int, int]]:
     """Returns the leaf indices of each batch-norm layer's running mean and variance.
 
     A model may well have trained parameters called `mean` and `var`. So a pair counts only in
     Linen's `batch_stats`, in NNX's `BatchStat` variables, or beside a `scale` or `bias`.
     """
-    index = {path_parts(path): i for i, (path, _) in enumerate(jax.tree.leaves_with_path(tree))}
+    index = {name_parts(path): i for i, (path, _) in enumerate(jax.tree.leaves_with_path(tree))}
     is_variable = lambda node: type(node).__name__ == "BatchStat"
     nodes = jax.tree.leaves_with_path(tree, is_leaf=is_variable)
-    variables = {path_parts(path) for path, node in nodes if is_variable(node)}
+    variables = {name_parts(path) for path, node in nodes if is_variable(node)}
     pairs = []
     for parts, i in index.items():
         layer = parts[:-1]
@@ -108,7 +114,7 @@ def direction_from(trees: Sequence[PyTree], weights: np.ndarray) -> PyTree:
 
 
 def _pieces(leaves: Sequence[Any]) -> Iterator[np.ndarray]:
-    flat = [np.asarray(leaf).ravel() for leaf in leaves]
+    flat = [to_numpy(leaf).ravel() for leaf in leaves]
     for start in range(0, flat[0].size, _PIECE):
         piece = np.stack([leaf[start : start + _PIECE].astype(np.float64) for leaf in flat])
         # Only constant buffers may be infinite, and those add nothing to a difference.

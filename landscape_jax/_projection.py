@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax.checks import check_count
+from _lossax.devices import to_numpy
 from _lossax.trees import PyTree, check_alike, named_leaves, wide_dtype
 from landscape_jax._leaves import gram, is_real, put, take
 
@@ -152,7 +153,7 @@ def check_finite(trees: dict[str, PyTree], moving: Sequence[int]) -> None:
     for name, tree in trees.items():
         leaves = named_leaves(tree)
         for path, leaf in (leaves[i] for i in moving):
-            if not np.isfinite(np.asarray(leaf)).all():
+            if not np.isfinite(to_numpy(leaf)).all():
                 raise ValueError(
                     f"The leaf {path} of {name} is not finite. If its training diverged, pass an "
                     "earlier checkpoint."
@@ -173,11 +174,9 @@ def nonzero_leaves(directions: Sequence[PyTree]) -> tuple[int, ...]:
     """Returns the indices of the floating leaves that some direction moves."""
     columns = enumerate(zip(*map(jax.tree.leaves, directions), strict=True))
     return tuple(
-        i
-        for i, leaves in columns
-        if is_real(leaves[0]) and any(np.asarray(x).any() for x in leaves)
+        i for i, leaves in columns if is_real(leaves[0]) and any(to_numpy(x).any() for x in leaves)
     )
 
 
 def _agree(first: Any, second: Any) -> bool:
-    return np.array_equal(np.asarray(first), np.asarray(second))
+    return np.array_equal(to_numpy(first), to_numpy(second))

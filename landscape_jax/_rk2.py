@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from _lossax.checks import check_number, check_rate, require_params, require_value_fn
+from _lossax.checks import (
+    calling_value_fn,
+    check_number,
+    check_rate,
+    require_params,
+    require_value_fn,
+)
 from _lossax.trees import Mask, PyTree, is_floating, resolve_mask, wide_dtype
 
 _FRACTIONS = {"midpoint": 1 / 2, "ralston": 2 / 3, "heun": 1.0}
@@ -81,9 +87,13 @@ def rk2(
         **_: Any,
     ) -> tuple[optax.Updates, RK2State]:
         params = require_params(params, "rk2")
-        loss = _explain_placeholders(require_value_fn(value_fn, "rk2"))
+        loss = require_value_fn(value_fn, "rk2")
         step = step_size(state.count) if callable(step_size) else step_size
-        probe_gradient = lambda probe: _value_and_grad(loss, probe, False, axis_name)[1]
+
+        def probe_gradient(probe: PyTree) -> PyTree:
+            with calling_value_fn(probe, if_hidden="Chain rk2 before them, with its own `mask`."):
+                return _value_and_grad(loss, probe, False, axis_name)[1]
+
         updates, finite = _corrected(updates, params, probe_gradient, step, fraction, mask)
         skipped = jnp.where(finite, state.skipped, optax.safe_increment(state.skipped))
         return updates, RK2State(optax.safe_increment(state.count), skipped)
@@ -188,20 +198,3 @@ def _value_and_grad(
     (loss, aux), grads = jax.value_and_grad(mean_fn, has_aux=True, allow_int=True)(params)
     grads = jax.tree.map(lambda g: jax.lax.pmean(g, axis_name) if is_floating(g) else g, grads)
     return ((loss, aux) if has_aux else loss), grads
-
-
-def _explain_placeholders(value_fn: Callable[[PyTree], Any]) -> Callable[[PyTree], Any]:
-    is_placeholder = lambda node: isinstance(node, optax.MaskedNode)
-
-    def explained(params: PyTree) -> Any:
-        try:
-            return value_fn(params)
-        except Exception as error:
-            if not any(map(is_placeholder, jax.tree.leaves(params, is_leaf=is_placeholder))):
-                raise
-            raise ValueError(
-                "`value_fn` failed on the placeholders that `optax.masked` or `optax.partition` "
-                "put in place of hidden leaves. Chain rk2 before them, and give it its own `mask`."
-            ) from error
-
-    return explained

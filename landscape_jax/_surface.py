@@ -26,9 +26,8 @@ class Trajectory(NamedTuple):
 class Barrier(NamedTuple):
     """The highest rise on a line between two networks."""
 
-    height: (
-        float  # A lower bound, since only grid points are seen. Not finite if any of them is not.
-    )
+    # A lower bound, since only grid points are seen. Not finite if any of them is not.
+    height: float
     alpha: float  # Where it is.
     form: str
 

@@ -139,7 +139,7 @@ class Sweep:
     def _place(self, tree: PyTree) -> PyTree:
         """Copies arrays to each device that takes points."""
         if not self._devices:
-            return jax.device_put(tree)
+            return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), tree)
         if (mesh := self._layout.mesh) is None:
             return jax.device_put(gather(tree), self._devices[0])
         return place(gather(tree), NamedSharding(mesh, PartitionSpec()))

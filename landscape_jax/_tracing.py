@@ -14,8 +14,9 @@ from typing import Any
 import jax
 
 from _lossax import jaxprs
+from _lossax.devices import to_numpy
 from _lossax.jaxprs import Atom, Equation, Program, Var
-from _lossax.trees import PyTree, to_numpy
+from _lossax.trees import PyTree
 
 ELEMENTWISE = {
     "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",

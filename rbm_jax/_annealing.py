@@ -126,9 +126,8 @@ def _base_biases(rbm: Layer, key: jax.Array, data: Any) -> jax.Array:
         v = rbm.sample(key, 100, sweeps=200, anneal=True, means=True)
     else:
         v = replicate(ArrayBatches(rbm, data, 1, [0]).sample())
-    return statistics(rbm, as_batch(rbm, v, "data"))["visible_bias"].astype(
-        wide_dtype(rbm.kernel[...])
-    )
+    biases = statistics(rbm, as_batch(rbm, v, "data"))["visible_bias"]
+    return biases.astype(wide_dtype(biases))
 
 
 def _base_log_z(rbm: Layer, base: jax.Array) -> float:

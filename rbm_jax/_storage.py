@@ -33,9 +33,7 @@ def save(path: PathLike, model: Model) -> None:
     """Writes a layer or a stack to one safetensors file, atomically."""
     layers = layers_of(model)
     for layer in layers:
-        if type(layer) not in _SIZES or {type(layer.visible), type(layer.hidden)} - {
-            *_UNITS.values()
-        }:
+        if {type(layer), type(layer.visible), type(layer.hidden)} - {*_SIZES, *_UNITS.values()}:
             raise TypeError(
                 "`model` holds a subclass, which `load` could not rebuild. Store "
                 "`nnx.state(model)` with Orbax instead."

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 import kbfgs_jax
@@ -12,6 +13,16 @@ import lab_jax
 import landscape_jax
 import rbm_jax
 from tests.contract.subjects import batch_at, loss, make_params, step
+
+
+@pytest.mark.parametrize("tx", [kbfgs_jax.kbfgs(), landscape_jax.rk2(0.1)], ids=["kbfgs", "rk2"])
+def test_a_value_fn_written_for_an_nnx_model_is_shown_its_right_form(tx):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    loss_fn = lambda model: model(jnp.ones((3, 2))).mean()
+    with pytest.raises(TypeError, match=r"nnx\.merge\(graph, p, rest, copy=True\)"):
+        nnx.Optimizer(model, tx, wrt=nnx.Param).update(
+            model, nnx.grad(loss_fn)(model), value_fn=loss_fn
+        )
 
 
 def test_rk2_before_lab_feeds_it_the_averaged_gradient():

@@ -81,6 +81,7 @@ def draw(ax: Any, images: np.ndarray, columns: int, labels: Sequence[str] = ()) 
     ax.set_yticks((np.arange(len(labels)) + 0.5) * (images.shape[1] + 1), labels)
     ax.set(xticks=[], frame_on=False)
     ax.tick_params(length=0)
+    ax.set_anchor("E" if labels else "C")  # Spare width goes to the labels.
 
 
 def trace_loss(build: Callable[[], Any], shape: tuple[int, ...]) -> None:

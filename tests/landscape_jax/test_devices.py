@@ -92,10 +92,15 @@ line = lj.line(jax.numpy.zeros(()), jax.numpy.ones(()), num=7)
 loss = lambda w, x: ((w * x) ** 2).mean()
 surface = lj.evaluate(loss, line, x, devices=jax.devices(), chunk_size=1)
 np.testing.assert_allclose(surface["loss"], line.axes[0] ** 2 * (x**2).mean(), rtol=1e-5)
+
+mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+split = jax.NamedSharding(mesh, jax.P("data"))
+line = lj.line(*jax.device_put((0 * x, 0 * x + 1), split), num=7)
+np.testing.assert_allclose(lj.evaluate(loss, line, x)["loss"], surface["loss"], rtol=1e-5)
 """
 
 
-def test_two_processes_split_the_points_and_both_get_the_surface():
+def test_two_processes_split_the_points_or_the_weights_and_both_get_the_surface():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

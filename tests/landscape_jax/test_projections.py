@@ -105,6 +105,14 @@ def test_equinox_modules_keep_their_functions_and_put_outputs_first():
     close(surface["loss"][1, 1], eqx.filter_jit(loss_fn)(model, x))
 
 
+def test_a_flat_pytorch_checkpoint_has_its_outputs_first_and_keeps_its_statistics():
+    statistics = {"bn.running_mean": normal(2, 5), "bn.running_var": normal(3, 5) ** 2}
+    checkpoint = {"conv.weight": normal(0, 5, 2, 3, 3), "bn.bias": normal(1, 5)} | statistics
+    direction = lj.random_direction(KEY, checkpoint, mask=True)
+    close(*(np.square(tree["conv.weight"]).sum((1, 2, 3)) for tree in (direction, checkpoint)))
+    assert not any(direction[name].any() for name in statistics)
+
+
 def test_dead_filters_and_biases():
     kernel = normal(0, 9, 6) * (np.arange(6) > 0)
     params = {"kernel": kernel.astype("f"), "bias": np.zeros(6, "f"), "scale": normal(1, 6)}
