@@ -48,3 +48,14 @@ def curves(
         ax.yaxis.set_minor_formatter(_PlainLogLabels(minor_thresholds=(2, 0.5)))
     if legend:
         ax.legend()
+
+
+def legend_below(axes: np.ndarray, columns: int) -> None:
+    """Gives panels that colour their curves alike one legend, clear of the curves."""
+    entries = {}
+    for ax in axes.flat:
+        entries |= {line.get_label(): line for line in ax.get_legend_handles_labels()[0]}
+        if ax.get_legend():
+            ax.get_legend().remove()
+    figure = axes.flat[0].figure
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)

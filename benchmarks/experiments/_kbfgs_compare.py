@@ -150,5 +150,4 @@ def draw(
             for ax, measure in zip(column, measures, strict=True):
                 plots.curves(ax, runs, measure, x, legend=False)
                 ax.set_title(title)
-        legend = axes[0, 0].get_legend_handles_labels()
-        axes[0, 0].figure.legend(*legend, loc="outside lower center", ncols=2 * len(panels))
+        plots.legend_below(axes, 2 * len(panels))

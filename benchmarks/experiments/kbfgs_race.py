@@ -23,7 +23,7 @@ import numpy as np
 
 import kbfgs_jax
 
-from .. import peers
+from .. import peers, plots
 from ..errors import UsageError
 from ..report import spread
 from ..run import MISSING, Run
@@ -237,13 +237,13 @@ def main(run: Run, settings: Settings) -> None:
     with run.report.figure("ladders", caption, *shape, size=(4.2, 3.4), squeeze=False) as axes:
         for ax, (task, (ladders, target)) in zip(axes.flat, races.items(), strict=False):
             for name, ladder in ladders.items():
-                ax.plot(ladder.steps, ladder.train, "o-", markersize=3, label=name)
+                colour = f"C{list(_FIELD).index(name)}"
+                ax.plot(ladder.steps, ladder.train, "o-", color=colour, markersize=4, label=name)
             ax.axhline(target, color="grey", linestyle=":")
             ax.set(title=task, xlabel="steps", ylabel="training loss")
-            ax.set_xscale("log")
             if 0 < target < math.inf:
                 ax.set_ylim(0.85 * target, 1.5 * target)
-        axes[0, 0].legend(fontsize=8)
+        plots.legend_below(axes, 2 * columns)
 
 
 def trace(run: Run, settings: Settings) -> None:

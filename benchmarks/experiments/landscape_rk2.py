@@ -111,8 +111,9 @@ def _compare(problem: Problem, gradients: int) -> None:
     options: dict[str, Any] = {"size": (3.2, 3.2), "squeeze": False}
     with problem.run.report.figure("curves", caption, 1, len(curves), **options) as axes:
         for ax, (name, results) in zip(axes.flat, curves.items(), strict=True):
-            plots.curves(ax, results, "train_loss", log=True, legend=ax is axes.flat[-1])
+            plots.curves(ax, results, "train_loss", log=True, legend=False)
             ax.set(title=name, xlabel="quarters of the arm's budget")
+        plots.legend_below(axes, len(curves))
 
 
 def _diagnose(problem: Problem, regime: str, size: int, gradients: int, b1: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import landscape_jax
 
+from .. import plots
 from ..report import spread
 from ..run import Run
 from ..training import Result
@@ -66,7 +67,8 @@ def main(run: Run, settings: Settings) -> None:
     caption = "The loss from the unchanged branch (0) to each other one (1), first seed."
     with run.report.figure("lines", caption, *shape, squeeze=False) as axes:
         for ax, (title, curves) in zip(axes.flat, pictures.items(), strict=False):
-            draw_lines(ax, curves, title)
+            draw_lines(ax, dict.fromkeys([_CONTROL, *hypers]) | curves, title)
+        plots.legend_below(axes, 3 * shape[1])
 
 
 def _branches(
