@@ -74,7 +74,7 @@ def fit(
             that is binary or tops a stack, and `ContrastiveDivergence` for any other.
         centering: Whether to take steps as if both sides had their means subtracted. The model
             is the same, but it trains better, and equally well on inverted images. In joint
-            training, the upper layers' biases also follow the drifting means of their inputs.
+            training, a dense upper layer's biases also follow the drifting mean of its inputs.
         greedy: Whether to train a stack's layers one after another, `epochs` each, rather than
             jointly. That is the default, unless the stack has a `coupling`.
         mesh: Each batch is split over its devices. By default the mesh that the data or the

@@ -12,6 +12,7 @@ from flax import nnx
 from _lossax.trees import wide_dtype
 from rbm_jax._devices import split_rows
 from rbm_jax._layer import Layer, statistics
+from rbm_jax._layers import RBM
 from rbm_jax._loss import summed_loss
 from rbm_jax._samplers import Sampler, init_chains, step_chains
 from rbm_jax._stack import Stack, inputs_of
@@ -163,9 +164,11 @@ class Trainer:
         # The gradient does not need the loss's value, whose logarithms are a fifth of the work.
         loss = summed_loss(layers, inputs, negatives, stride=max(1, len(v) // _LOGGED_EXAMPLES))
         offsets = state.offsets
+        # A convolution's biases are shared by all positions, and keep up by themselves.
+        drifting = [i > 0 and isinstance(layer, RBM) for i, layer in enumerate(layers)]
         if self.centering:
             means = tuple(map(_batch_means, layers, inputs))
-            speeds = _OFFSET_RATE, *[_DRIFT_RATE] * (len(layers) - 1)
+            speeds = [_DRIFT_RATE if moves else _OFFSET_RATE for moves in drifting]
             offsets = tuple(map(optax.incremental_update, means, offsets, speeds))
             grads = tuple(map(centered_gradient, layers, offsets, grads))
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
@@ -176,8 +179,10 @@ class Trainer:
             updates = tuple(map(uncentered_step, layers, offsets, updates))
         params = optax.apply_updates(state.params, updates)
         if self.centering:
-            upper = (x[1:] for x in (layers, state.offsets, offsets, params))
-            params = params[0], *map(moved_along, *upper)
+            params = tuple(
+                moved_along(layers[i], state.offsets[i], offsets[i], own) if drifting[i] else own
+                for i, own in enumerate(params)
+            )
         return TrainState(params, opt_state, chains, offsets, state.step), loss
 
     @functools.partial(jax.jit, static_argnums=0)

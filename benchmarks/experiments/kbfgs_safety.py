@@ -10,7 +10,7 @@ import optax
 import kbfgs_jax
 
 from ..errors import UsageError
-from ..run import Run
+from ..run import Run, TraceRun
 from ..tasks import Task
 from ._kbfgs_optimizers import DEFAULTS, ENTRANTS, schedule
 from ._kbfgs_sweep import sweep
@@ -84,18 +84,18 @@ def _trials(settings: Settings) -> dict[str, tuple[Any, list[dict[str, float]]]]
     return {"K-BFGS": (_kbfgs, ours)} | ({"Adam": (_adam, adam)} if adam else {})
 
 
-def _sweep(
-    name: str, task: Task, who: str, batch_size: int, settings: Settings, trace: bool = False
-) -> Any:
+def _sweep(run: Run, name: str, task: Task, who: str, batch_size: int, settings: Settings) -> Any:
     (optimizer, trials), usual = _trials(settings)[who], problem(name)
-    trials = [trial | {"steps": usual.scaled(settings.length)} for trial in trials]
+    trials = [x | {"steps": usual.scaled(settings.length), "seed": run.seed} for x in trials]
     measured = settings.measured or usual.measured
-    return sweep(task, optimizer, trials, batch_size, measured=measured, trace=trace)
+    return sweep(
+        task, optimizer, trials, batch_size, measured=measured, trace=isinstance(run, TraceRun)
+    )
 
 
 def _row(run: Run, name: str, task: Task, batch_size: int, settings: Settings) -> dict[str, Any]:
     def arm(who: str) -> Any:
-        compute = lambda _: _sweep(name, task, who, batch_size, settings)
+        compute = lambda _: _sweep(run, name, task, who, batch_size, settings)
         return run.arm(f"{name}, batch {batch_size}, {who}", compute)
 
     ours = arm("K-BFGS")
@@ -125,4 +125,4 @@ def trace(run: Run, settings: Settings) -> None:
     for name in settings.tasks:
         task = problem(name).build(run, settings.tiny)
         for who in _trials(settings):
-            _sweep(name, task, who, max(settings.batch_sizes), settings, trace=True)
+            _sweep(run, name, task, who, max(settings.batch_sizes), settings)

@@ -37,7 +37,7 @@ class Settings:
 
 SCALES = {
     "smoke": Settings("digits", 100, 297, 8, 4, (1,), (0.1,), 1, 1),
-    "small": Settings(width=128, trials=(1, 255), weights=(0.01, 0.1, 1.0), epochs=2, seeds=2),
+    "small": Settings(width=128, trials=(1, 255), weights=(0.001, 0.01, 0.1), epochs=4),
     "paper": Settings(),
 }
 
@@ -62,7 +62,9 @@ class Autoencoder(nnx.Module):
 
     def __init__(self, inputs: int, width: int, code: int, n: int, rngs: nnx.Rngs):
         self.encoder = nnx.Linear(inputs, width, rngs=rngs)
-        self.rbm = rbm_jax.RBM(width, code, hidden=rbm_jax.Multinary(n), rngs=rngs)
+        # With one n on both sides, the means learn equally fast for every n.
+        unit = rbm_jax.Multinary(n)
+        self.rbm = rbm_jax.RBM(width, code, visible=unit, hidden=unit, rngs=rngs)
         self.decoder = nnx.Sequential(
             nnx.Linear(code, width, rngs=rngs), nnx.relu, nnx.Linear(width, inputs, rngs=rngs)
         )
@@ -72,7 +74,8 @@ class Autoencoder(nnx.Module):
         v, (code_key, chain_key) = jax.nn.sigmoid(self.encoder(x)), jax.random.split(key)
         logits = self.decoder(self.rbm(v, key=code_key))
         error = optax.sigmoid_binary_cross_entropy(logits, x).sum(-1).mean()
-        return {"loss": error, "error": error}, rbm_jax.contrastive_loss(self.rbm, v, chain_key)
+        contrast = rbm_jax.contrastive_loss(self.rbm, v, chain_key) / self.rbm.hidden.gain
+        return {"loss": error, "error": error}, contrast
 
 
 def main(run: Run, settings: Settings) -> None:
