@@ -379,6 +379,17 @@ def _nudge(result: jax.Array, zero: jax.Array) -> jax.Array:
 _nudge.defjvp(lambda primals, tangents: (primals[0], tangents[0] + tangents[1]))
 
 
+def _apart(data: jax.Array, site: Site) -> jax.Array:
+    """Copies a lookup's indices from before their reshape, so that the two passes still merge.
+
+    XLA simplifies before it merges. It would move the user's reshape, but not one that is also
+    tapped, and from there on the passes would differ.
+    """
+    if isinstance(site.product, _products.Lookup) and data.shape[-1] == 1:
+        return lax.expand_dims(lax.optimization_barrier(lax.squeeze(data, [-1])), [-1])
+    return data
+
+
 def _sites(plan: Site | _Plan) -> list[Site]:
     return [plan] if isinstance(plan, Site) else [s for step in plan.values() for s in _sites(step)]
 
@@ -400,7 +411,7 @@ def _listen(
         if isinstance(step, Site):
             (result,) = jaxprs.bind(eqn, operands)
             total = result.sum(step.row_axes, dtype=wide_dtype(result))
-            taps[step.number] = Tap(operands[step.data_operand], total)
+            taps[step.number] = Tap(_apart(operands[step.data_operand], step), total)
             return [_nudge(result, inner[step.number])]
         listen = lambda body, operands, nudges: _listen(body, step, operands, nudges)
         enter = _listen_in_scan if eqn.primitive.name == "scan" else _listen_in_call

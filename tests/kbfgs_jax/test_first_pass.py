@@ -6,6 +6,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import kbfgs_jax
@@ -55,6 +56,21 @@ def plain(loss, params):
 )
 def test_the_first_pass_adds_no_product(model, gradient):
     assert 0 < products(model, gradient, listen=True) <= products(model, plain, listen=False)
+
+
+def test_a_whole_step_with_an_embedding_runs_the_model_once():
+    model, tokens = nn.Sequential([nn.Embed(7, 4), nn.Dense(3)]), jnp.zeros((8, 5), int)
+    params = jax.eval_shape(model.init, jax.random.key(0), tokens)
+
+    def model_products(tx):
+        def step(params, state, tokens):
+            loss = lambda p: jnp.mean(jnp.sin(model.apply(p, tokens)))
+            return tx.update(jax.grad(loss)(params), state, params, value_fn=loss)
+
+        compiled = jax.jit(step).lower(params, jax.eval_shape(tx.init, params), tokens).compile()
+        return len(re.findall(r'(?: dot\(|target="__cu).*jvp', compiled.as_text()))
+
+    assert model_products(kbfgs_jax.kbfgs()) == model_products(optax.adam(0.1))
 
 
 def test_differentiate_changes_no_result():
