@@ -12,6 +12,7 @@ from landscape_jax._tracing import all_equations
 _PASS_BYTES = 2**31  # All the intermediates of one pass together. Few are alive at once.
 _CACHE_BYTES = 2**21  # One intermediate on a CPU.
 _ACCELERATOR_BYTES = 2**30  # A chunk's intermediates, which must be large to fill the device.
+_ROWS = 1000  # The fewest examples in a part of a batch without convolutions.
 _MAX_CHUNK = 64
 _MAX_THREADS = 16
 
@@ -24,7 +25,7 @@ def batch_for_memory(program: Program, count: int) -> int | None:
 def batch_for_cache(
     program: Program, count: int, weight_bytes: int, trace_head: Callable[[int], Program]
 ) -> int | None:
-    """Returns a batch size at which a CPU runs convolutions faster, if that changes no result.
+    """Returns a batch size at which a CPU works within its cache, if that changes no result.
 
     Args:
         program: A pass over all examples.
@@ -32,15 +33,15 @@ def batch_for_cache(
         weight_bytes: The size of the weights, which are blended anew for each batch.
         trace_head: Returns the pass over the first so many examples.
     """
-    if not _convolves(program):
-        return None
     sizes = _intermediates(program, count)
-    parts = min(max(sizes, default=0) / _CACHE_BYTES, sum(sizes) / (50 * weight_bytes + 1))
+    parts, work = max(sizes, default=0) / _CACHE_BYTES, sum(sizes) / (weight_bytes + 1)
+    # Each part must outweigh blending the weights, and a dense product needs many rows.
+    parts = min(parts, work / 50) if _convolves(program) else min(parts, work / 4, count // _ROWS)
     if (size := _even_batch(count, parts)) is None:
         return None
     try:
         head = trace_head(size)
-    except (TypeError, ValueError):  # The loss is written for exactly this many examples.
+    except (AssertionError, TypeError, ValueError):  # It takes exactly this many examples.
         return None
     return size if is_mean_over_examples(program, count, head, size) else None
 

@@ -80,6 +80,16 @@ def test_a_convolutional_surface_on_one_cpu_equals_a_plain_loop(head, split, mon
     close(surface["loss"], loop(loss_fn, plane, data))
 
 
+@pytest.mark.parametrize(("head", "size"), [(cross_entropy, 1000), (NOT_MEANS["root"], None)])
+def test_a_dense_surface_on_many_examples_equals_a_plain_loop(head, size, monkeypatch):
+    monkeypatch.setattr(_sizing, "_CACHE_BYTES", 2048)
+    loss_fn = lambda kernel, batch: head(jnp.tanh(batch[0] @ kernel), batch[1])
+    plane, data = lj.random_plane(KEY, normal(0, 9, 3), num=3), examples(3000)
+    surface = lj.evaluate(loss_fn, plane, data)
+    assert surface.settings["batch_size"] == size or jax.default_backend() != "cpu"
+    close(surface["loss"], loop(loss_fn, plane, data))
+
+
 def test_threads_keep_the_callers_precision():
     with jax.enable_x64(True):
         ends = np.ones((1, 1, 1, 1)), np.full((1, 1, 1, 1), 1 + 3e-12)
