@@ -2,8 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,11 @@ from landscape_jax._data import Dataset, LossFn, signature
 from landscape_jax._evaluator import as_metrics
 from landscape_jax._leaves import put, take, weight_indices, zero_direction
 from landscape_jax._sharing import Plan, split_program
-from landscape_jax._sizing import batch_for_memory
+from landscape_jax._sizing import batch_for_cache, batch_for_memory
 from landscape_jax._tracing import Traced, trace
+
+# A batch's program, its inputs, and the results of its forward and backward passes.
+_Prepared: TypeAlias = tuple[Traced, Any, list[jax.Array]]
 
 
 class HessianOptions(TypedDict, total=False):
@@ -44,26 +47,19 @@ class Hessian:
         self._params, self._metrics = params, as_metrics(loss_fn)
         self._dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
         self._traces: dict[Any, tuple[Traced, list[Any]]] = {}
-        self._kept: tuple[Traced, Any, Any] | None = None
+        self._kept: list[tuple[_Prepared, int]] = []
+        self._keeps = self._dataset.num_batches == 1
         if (count := self._dataset.unsplit_count) is not None:
-            whole, _ = self._trace(self._dataset.first())
-            self._dataset.batch_size = batch_for_memory(whole.program, count)
+            self._split(count)
 
     def __call__(self, vector: jax.Array) -> jax.Array:
-        if self._kept is not None:
-            return _multiply(*self._kept, vector)
         mean, examples = vector, 0
-        for batch, size in self._dataset:
-            traced, consts = self._trace(batch)
-            inputs = consts, self._weights, jax.device_put(batch)
-            prepared = traced, inputs, _primal_products(traced, inputs)
-            if self._dataset.num_batches == 1:
-                self._kept = prepared
+        for prepared, size in self._kept or self._prepare():
             product = _multiply(*prepared, vector)
             examples += size
-            # Waiting keeps the batches from piling up on the device.
             mean = _average(mean, product, size / examples) if examples > size else product
-            mean.block_until_ready()
+            if not self._keeps:  # Waiting keeps the batches from piling up on the device.
+                mean.block_until_ready()
         return mean
 
     def signs(self, key: jax.Array, index: int) -> jax.Array:
@@ -77,6 +73,28 @@ class Hessian:
     def as_direction(self, vector: jax.Array) -> PyTree:
         """Shapes a flat vector like the parameters."""
         return put(zero_direction(self._params), self._indices, _unravel(vector, self._weights))
+
+    def _split(self, count: int) -> None:
+        """Chooses a batch size. Batches that all fit in memory keep their passes."""
+        whole, _ = self._trace(self._dataset.first())
+        sizes = [batch_for_memory(whole.program, count)]
+        self._keeps = sizes[0] is None
+        if jax.default_backend() == "cpu":
+            loss = lambda n: trace(self._loss, self._weights, self._dataset.head(n))[0].program
+            weight_bytes = self.size * self._vector.dtype.itemsize
+            sizes.append(batch_for_cache(loss(count), count, weight_bytes, loss))
+        self._dataset.batch_size = min(filter(None, sizes), default=None)
+
+    def _prepare(self) -> Iterator[tuple[_Prepared, int]]:
+        kept = []
+        for batch, size in self._dataset:
+            traced, consts = self._trace(batch)
+            inputs = consts, self._weights, jax.device_put(batch)
+            prepared = traced, inputs, _primal_products(traced, inputs)
+            if self._keeps:
+                kept.append((prepared, size))
+            yield prepared, size
+        self._kept = kept
 
     def _trace(self, batch: PyTree) -> tuple[Traced, list[Any]]:
         if (key := signature(batch)) not in self._traces:

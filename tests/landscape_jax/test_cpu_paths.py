@@ -10,6 +10,7 @@ import landscape_jax as lj
 from _lossax import jaxprs
 from landscape_jax import _sizing
 from landscape_jax._convolutions import bind_for_cpu
+from landscape_jax._hessian import Hessian
 from landscape_jax._means import is_mean_over_examples
 from landscape_jax._tracing import trace
 from tests.landscape_jax.helpers import (
@@ -88,6 +89,18 @@ def test_a_dense_surface_on_many_examples_equals_a_plain_loop(head, size, monkey
     surface = lj.evaluate(loss_fn, plane, data)
     assert surface.settings["batch_size"] == size or jax.default_backend() != "cpu"
     close(surface["loss"], loop(loss_fn, plane, data))
+
+
+@pytest.mark.parametrize(("head", "batches"), [(cross_entropy, 3), (NOT_MEANS["root"], 1)])
+def test_a_hessian_split_for_the_cache_equals_the_dense_one(head, batches, monkeypatch):
+    monkeypatch.setattr(_sizing, "_CACHE_BYTES", 2048)
+    loss_fn = lambda kernel, batch: head(jnp.tanh(batch[0] @ kernel), batch[1])
+    kernel, data, vector = normal(0, 9, 3), examples(3000), normal(1, 27)
+    hessian = Hessian(loss_fn, kernel, data, {})
+    dense = jax.jit(jax.hessian(loss_fn))(kernel, data).reshape(27, 27)
+    for _ in range(2):  # The second product reuses the passes.
+        close(hessian(vector), dense @ vector)
+    assert len(hessian._kept) == batches or jax.default_backend() != "cpu"
 
 
 def test_threads_keep_the_callers_precision():
