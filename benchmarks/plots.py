@@ -52,7 +52,7 @@ def curves(
 
 def legend_below(axes: np.ndarray, columns: int) -> None:
     """Gives panels that colour their curves alike one legend, clear of the curves."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in axes.flat:
         entries |= {line.get_label(): line for line in ax.get_legend_handles_labels()[0]}
         if ax.get_legend():

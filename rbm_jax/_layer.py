@@ -71,7 +71,7 @@ class Layer(nnx.Module):
 
     def decode(self, h: ArrayLike) -> jax.Array:
         """Returns the visible means, given the hidden values."""
-        return self.visible.mean(self.visible_pre_activation(as_float(h)))
+        return _decode(self, as_float(h))
 
     def reconstruct(self, v: ArrayLike) -> jax.Array:
         """Takes means up and then down. The result has the shape of `v`."""
@@ -249,6 +249,11 @@ def inpaint(
 def _encode(layer: Layer, v: jax.Array, key: jax.Array | None) -> jax.Array:
     x = layer.hidden_pre_activation(v)
     return layer.hidden.mean(x) if key is None else layer.hidden.straight_through(key, x)
+
+
+@jax.jit
+def _decode(layer: Layer, h: jax.Array) -> jax.Array:
+    return layer.visible.mean(layer.visible_pre_activation(h))
 
 
 @jax.jit

@@ -64,9 +64,11 @@ def _step(tx: Any, loss: Callable, carry: tuple, batch: tuple, one_pass: bool = 
     return optax.apply_updates(params, updates), state
 
 
-def _time(bench: Bench, tx: Any, problem: tuple, jit: bool = True, **options: bool) -> Timing:
+def _time(
+    bench: Bench, tx: Any, problem: tuple, jit: bool = True, one_pass: bool = False
+) -> Timing:
     loss, params, batch = problem
-    step: Callable = functools.partial(_step, tx, loss, **options)
+    step: Callable = functools.partial(_step, tx, loss, one_pass=one_pass)
     step = jax.jit(step, donate_argnums=0) if jit else step
     count = bench.pick(1, _STEPS, _STEPS)
     steps = lambda carry: functools.reduce(step, itertools.repeat(batch, count), carry)

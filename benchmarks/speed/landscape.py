@@ -213,11 +213,16 @@ def measures(bench: Bench) -> None:
 def outputs(bench: Bench) -> None:
     """What can be done with a surface."""
     surface = _surface(_problem(bench, "tiny", 10), bench.pick(3, 51, 161))
+
+    def picture() -> None:
+        surface.plot(ax=(figure := Figure()).subplots())
+        figure.savefig(io.BytesIO())
+
     with tempfile.TemporaryDirectory() as folder:
         calls: dict[str, Callable[[], Any]] = {
             "save": lambda: surface.save(Path(folder, "surface.npz")),
             "load": lambda: len(landscape_jax.Surface.load(Path(folder, "surface.npz")).axes),
-            "plot": lambda: surface.plot(ax=Figure().subplots()).figure.savefig(io.BytesIO()),
+            "plot": picture,
         }
         if importlib.util.find_spec("plotly"):
             calls["to_html"] = lambda: surface.to_html(Path(folder, "surface.html"))
