@@ -11,13 +11,13 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from _lossax import checks
-from _lossax.trees import Mask, PyTree, wide_dtype
+from _lossax.trees import Mask, PyTree, path_parts, wide_dtype
 from kbfgs_jax import _curvature, _safeguards
 from kbfgs_jax._bfgs import divide
 from kbfgs_jax._curvature import Curvature
 from kbfgs_jax._driver import KBFGSState, Recipe, tally, transformation, when
 from kbfgs_jax._factors import precondition
-from kbfgs_jax._layouts import Layouts
+from kbfgs_jax._layouts import Layouts, looks_like_kernel
 from kbfgs_jax._network import Network, Scope
 from kbfgs_jax._safeguards import Budget
 from kbfgs_jax._sharding import AxisName
@@ -58,11 +58,12 @@ def _average(old: jax.Array, gradient: jax.Array, decay: jax.Array, gain: jax.Ar
     return (decay * old + jnp.where(gain > 0, gain * gradient, 0)).astype(old.dtype)
 
 
-@jax.jit
-def _fallback(momentum: jax.Array) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def _fallback(momentum: jax.Array, is_kernel: bool) -> tuple[jax.Array, jax.Array]:
     """Returns the direction of a leaf without factors, and its product with the momentum."""
-    squares = _squares(momentum)
-    scale = _FALLBACK_SIZE * divide(momentum.size**0.5, jnp.sqrt(squares))
+    squares, length = _squares(momentum), _FALLBACK_SIZE * momentum.size**0.5
+    # Unlevelled, most of a kernel's norm may lie along one singular vector.
+    scale = divide(min(length, 1.0) if is_kernel else length, jnp.sqrt(squares))
     return scale * momentum, scale * squares
 
 
@@ -85,13 +86,13 @@ def _direction(
         tracked[name] = Curvature(inputs, outputs, peaks)
         slopes.append(jnp.sum(directions[name] * block))
 
-    def unless_factored(leaf: jax.Array, factored: bool) -> jax.Array:
+    def unless_factored(path: jax.tree_util.KeyPath, leaf: jax.Array, factored: bool) -> jax.Array:
         if not factored:
-            leaf, slope = _fallback(leaf)
+            leaf, slope = _fallback(leaf, looks_like_kernel(path_parts(path), leaf.shape))
             slopes.append(slope)
         return leaf
 
-    others = jax.tree.map(unless_factored, ahead, network.factored)
+    others = jax.tree.map_with_path(unless_factored, ahead, network.factored)
     return network.from_blocks(directions, others), jnp.sum(jnp.array(slopes)), tracked
 
 
@@ -115,23 +116,27 @@ def _step(
     blocks, noise = network.to_blocks(ahead), _noise(state.count, network)
 
     def refresh(carry: tuple) -> tuple:
-        curvature, skipped, budget = carry
+        curvature, skipped, budget, _ = carry
         loss, probes = network.measure()
         new = {
             name: _curvature.refresh(curvature[name], block, size, probes[name], noise, damping)
             for name, block in blocks.items()
         }
         skipped = tally(skipped, *(left_out for _, left_out in new.values()))
-        return {name: new[name][0] for name in new}, skipped, budget.record(loss, update_period)
+        curvature = {name: new[name][0] for name in new}
+        return curvature, skipped, budget.record(loss, update_period), loss
 
     # A known period of one needs no `lax.cond`, for which a GPU waits on its host.
     always = isinstance(update_period, int) and update_period == 1
     due = always or state.count % update_period == 0
-    carry = state.curvature, state.skipped_updates, state.history.budget
-    curvature, skipped, budget = when(due, refresh, carry)
+    unmeasured = jnp.full_like(state.history.budget.loss, jnp.inf)
+    carry = state.curvature, state.skipped_updates, state.history.budget, unmeasured
+    curvature, skipped, budget, loss = when(due, refresh, carry)
 
     direction, slope, curvature = _direction(ahead, blocks, curvature, noise, network)
-    limit, budget = budget.limit(size * jnp.abs(slope), first=state.count == 0)
+    slope, first = size * jnp.abs(slope), state.count == 0
+    limit, budget = budget.limit(slope, first)
+    limit, budget = budget.brake(limit, slope, jnp.where(first, jnp.inf, loss), rate)
     capped = (rate > limit) & (size > 0)
     state = state._replace(
         skipped_updates=skipped,
@@ -230,9 +235,10 @@ def kbfgs(
     Three safeguards then set the step. The leading singular values of D are cut to one level. D is
     scaled so that each unit's weights move by about `learning_rate`; a leaf without factors follows
     its momentum, also at a set length. Last, the whole step is shortened if, to first order, it
-    would lower the loss by more than 4% plus what recent steps did. Nothing depends on the scale of
-    the loss. A batch whose gradient is not finite is skipped. The cap works best when the least
-    possible loss is near zero, so add no large constant to it.
+    would lower the loss by more than 4% plus what recent steps did, or by more than twice the
+    batch's loss. Nothing depends on the scale of the loss. A batch whose gradient is not finite is
+    skipped. The cap works best when the least possible loss is near zero, so add no large constant
+    to it.
 
     Unlike the paper's, both factors are updated from Hessian actions, 24 pairs at a time, along
     the momentum. The actions are those of the second moments of the layer's inputs and of the

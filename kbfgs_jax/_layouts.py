@@ -107,6 +107,12 @@ class Option(NamedTuple):
     slots: range  # Its place in the stack of that block shape.
 
 
+def looks_like_kernel(path: Path, shape: Shape) -> bool:
+    """Whether a leaf's shape and name suggest that it multiplies a layer's input."""
+    other = path and (_NOT_KERNELS.fullmatch(path[-1]) or _EMBEDDINGS.search("/".join(path[-2:])))
+    return len(shape) > 1 and not other
+
+
 def _padded(size: int) -> int:
     """Rounds up by a few percent, so that a factor divides among devices and into tiles."""
     multiple = max(4, 1 << max(size.bit_length() - 6, 0)) if size > 16 else 1

@@ -103,3 +103,19 @@ class Budget(NamedTuple):
         rate = jnp.where(slope > 0, jnp.maximum(limit, self.rate / 2), self.rate)
         rate = jnp.maximum(rate, jnp.finfo(rate.dtype).eps ** 2)
         return limit, self._replace(highest=highest, rate=rate)
+
+    def brake(
+        self, limit: jax.Array, slope: jax.Array, loss: jax.Array, rate: jax.typing.ArrayLike
+    ) -> tuple[jax.Array, "Budget"]:
+        """Lowers `limit` where a step would promise over twice this batch's whole `loss`.
+
+        On separable data the loss falls far faster than its average, down to rounding. Steps of
+        full length along what is left of the gradient would then undo the training.
+        """
+        # Twice the loss is the exact step on a parabola, and lets a loss pass through zero.
+        ceiling = divide(2 * loss, slope)
+        binds = ~self.signed & (slope > 0) & (ceiling < limit)
+        after = jnp.maximum(ceiling, jnp.minimum(self.rate, rate) / 2).astype(self.rate.dtype)
+        after = jnp.maximum(after, jnp.finfo(after.dtype).eps ** 2)
+        budget = self._replace(rate=jnp.where(binds, after, self.rate))
+        return jnp.where(binds, ceiling, limit), budget

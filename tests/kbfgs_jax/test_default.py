@@ -218,6 +218,15 @@ def test_a_loss_that_is_negative_or_crosses_zero_or_starts_there_still_falls(tim
     assert error_with_offset(times * start) < LEARNING_RATE**2 < 0.05 * start
 
 
+def test_a_kernel_without_factors_moves_no_further_than_the_rate():
+    params = dict.fromkeys(("kernel", "embedding", "scale"), np.zeros((40, 40), "f"))
+    loss = lambda p: 1e6 + sum(map(jnp.sum, p.values()))
+    tx = kbfgs_jax.kbfgs(0.01, mask=False)
+    step = jax.jit(lambda p: tx.update(jax.grad(loss)(p), tx.init(p), p, value_fn=loss)[0])
+    lengths = jax.tree.map(np.linalg.norm, step(params))
+    assert lengths == pytest.approx({"kernel": 0.01, "embedding": 0.06, "scale": 0.06}, rel=1e-4)
+
+
 def test_a_chain_at_the_default_rate_equals_the_alias():
     chained = optax.chain(
         kbfgs_jax.scale_by_kbfgs(),
