@@ -4,7 +4,7 @@ Every optimizer has the same schedule shape and the same search, judged by train
 middle three of its nine settings, and three more beyond an edge that wins. The target is Muon's
 mean training loss after a task's usual number of steps. A decaying schedule must know its length,
 so each optimizer then trains afresh at lengths on a ladder, and the length that reaches the
-target is interpolated. That length times the measured step is its time.
+target is interpolated; see `climb`. That length times the measured step is its time.
 
 Losses do not depend on the hardware, and times are stored under the device's name. So the same
 command with the same ``--out`` on another machine reuses the losses and only times the steps.
@@ -146,7 +146,8 @@ def _step_seconds(
         _FIELD[name],
         epochs=4,
         batch_size=course.batch_size,
-        hyper=hyper | {"steps": course.steps},
+        # The rate does not affect the time, and at its best one `kbfgs_2020` may diverge.
+        hyper=hyper | {"steps": course.steps, "learning_rate": hyper["learning_rate"] / 10},
         steps_per_epoch=steps,
         measure=(),
     )
