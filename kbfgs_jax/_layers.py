@@ -7,7 +7,8 @@ import numpy as np
 
 from kbfgs_jax._layouts import Layout, Option, Path, Shape
 from kbfgs_jax._products import Convolution
-from kbfgs_jax._tracing import Site, Trace, Use
+from kbfgs_jax._sites import Site, Use
+from kbfgs_jax._tracing import Trace
 
 
 class Placement(NamedTuple):

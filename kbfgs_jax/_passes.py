@@ -11,7 +11,8 @@ import optax
 from _lossax.checks import calling_value_fn
 from _lossax.trees import PyTree, is_floating
 from kbfgs_jax import _sharding
-from kbfgs_jax._tracing import Site, Trace
+from kbfgs_jax._sites import Site
+from kbfgs_jax._tracing import Trace
 
 ValueFn: TypeAlias = Callable[[PyTree], jax.Array]
 
@@ -38,7 +39,7 @@ def fill(tree: PyTree, like: PyTree, filler: Callable[[jax.Array], jax.Array]) -
 def trace_loss(fn: Callable[[PyTree], tuple[jax.Array, PyTree]], params: PyTree) -> Trace:
     """Traces a function that returns the loss and other results, on the floating leaves."""
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(floating(params, params))]
-    remedy = "Fill in each `optax.MaskedNode` from the whole tree, or use K-BFGS's own `mask`."
+    remedy = "Fill in each `optax.MaskedNode` in it, or use K-BFGS's own `mask` argument."
     with calling_value_fn(params, if_hidden=remedy):
         return Trace(lambda leaves: fn(fill(leaves, params, lambda p: p)), leaves)
 

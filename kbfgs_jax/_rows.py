@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from kbfgs_jax._sharding import Replicas
+from kbfgs_jax._sites import Site
 from kbfgs_jax._stacks import pad_to
-from kbfgs_jax._tracing import Site
 
 
 def stride(wanted: int, site: Site) -> int:

@@ -21,8 +21,8 @@ from kbfgs_jax._layers import Layer, Placement
 from kbfgs_jax._layouts import BlockShape
 from kbfgs_jax._passes import Reading
 from kbfgs_jax._sharding import Replicas
+from kbfgs_jax._sites import Site
 from kbfgs_jax._stacks import pad_to, unstack
-from kbfgs_jax._tracing import Site
 
 
 class Rows(NamedTuple):

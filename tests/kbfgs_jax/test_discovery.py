@@ -235,7 +235,7 @@ def test_a_loss_that_is_no_scalar_is_refused():
 
 def test_a_loss_that_needs_hidden_leaves_gets_the_remedy():
     tx = optax.masked(kbfgs_jax.kbfgs(), {"w": True, "b": False}, mask_compatible_extra_args=False)
-    with pytest.raises(ValueError, match="own `mask`"):
+    with pytest.raises(ValueError, match="own `mask` argument"):
         describe(lambda p: (X @ p["w"] + p["b"]).sum(), shapes(w=(4, 2), b=(1, 2)), tx)
 
 
