@@ -1,7 +1,6 @@
 """`lossax demo`: each of the four methods on one image set."""
 
 import dataclasses
-import inspect
 import math
 import sys
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import landscape_jax
 import rbm_jax
 
 from . import data, models, plots, tasks
+from .experiments._kbfgs_optimizers import DEFAULTS
 from .report import Report
 from .training import Plan, Result, State, train
 
@@ -124,8 +124,7 @@ def _autoencode(report: Report, images: data.Images, settings: Settings, seed: i
         plan = Plan(optimizer, periods, batch, hyper, seed, period, ("train", "test"), 10_000)
         return train(task, plan, label=name)
 
-    default = inspect.signature(kbfgs_jax.kbfgs).parameters["learning_rate"].default
-    rate = _schedule(default, settings.autoencoder_steps)  # The same shape as Adam's.
+    rate = _schedule(DEFAULTS["learning_rate"], settings.autoencoder_steps)  # Shaped as Adam's.
     ours = race("K-BFGS", kbfgs_jax.kbfgs(rate), _MEASUREMENTS)
     # Adam's schedule must know its length, so a short run first finds how many steps will fit.
     pilot = race("timing Adam", _adam, 4, peak=0.0, steps=1.0)

@@ -21,7 +21,9 @@ from ._bench import Bench
 _STEPS = 20  # In one timed call, so that it averages over each method's update period.
 _METHODS: dict[str, Callable[[], optax.GradientTransformationExtraArgs]] = {
     "kbfgs": kbfgs_jax.kbfgs,
-    "scale_by_kbfgs": lambda: optax.chain(kbfgs_jax.scale_by_kbfgs(), optax.scale(-0.2)),
+    "scale_by_kbfgs": lambda: optax.chain(
+        kbfgs_jax.scale_by_kbfgs(), optax.scale(-DEFAULTS["learning_rate"])
+    ),
     "kbfgs, memory=32": lambda: kbfgs_jax.kbfgs(memory=32),
     "kbfgs_2020": lambda: kbfgs_jax.kbfgs_2020(1e-3, 1.0),
     "kbfgs_2021, update_period=10": lambda: kbfgs_jax.kbfgs_2021(1e-3, 1.0, update_period=10),
@@ -79,7 +81,7 @@ def _time(
 
 
 def _time_peers(bench: Bench, problem: tuple) -> dict[str, Timing]:
-    peers = bench.pick({}, *[{"Adam": optax.adam(1e-3), "Muon": muon(1e-2)}] * 2)
+    peers = {"Adam": optax.adam(1e-3)} | bench.pick({}, *[{"Muon": muon(1e-2)}] * 2)
     return {name: _time(bench, tx, problem) for name, tx in peers.items()}
 
 
