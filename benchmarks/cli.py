@@ -12,10 +12,10 @@ import typer
 
 from . import experiments
 from .errors import UsageError
-from .settings import override
+from .harness.settings import override
 
 if TYPE_CHECKING:
-    from .report import Report
+    from .harness.report import Report
 
 app = typer.Typer(
     help="Demonstrate, check and time lossax.",
@@ -72,8 +72,8 @@ def run(
     """Run an experiment on all devices. The same command resumes it."""
     if distributed:
         _join_hosts()
-    from .report import Report
-    from .run import Run, TraceRun
+    from .harness.report import Report
+    from .harness.run import Run, TraceRun
 
     module = experiments.load(name)
     settings = _settings(module, scale, dataset, assignments or [])
@@ -102,7 +102,7 @@ def speed(
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    from .report import Report
+    from .harness.report import Report
     from .speed import Bench, select
 
     # A persistent cache would hide compilation from the first call's time.
@@ -120,7 +120,7 @@ def speed(
 @app.command()
 def download(name: str) -> None:
     """Fetch and decode a data set through tensorflow-datasets."""
-    from . import tfds
+    from .data import tfds
 
     tfds.download(name)
     print(f"{name} is in {tfds.cache_dir()}")

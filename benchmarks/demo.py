@@ -17,10 +17,12 @@ import lab_jax
 import landscape_jax
 import rbm_jax
 
-from . import data, models, plots, tasks
-from .experiments._kbfgs_optimizers import DEFAULTS
-from .report import Report
-from .training import Plan, Result, State, train
+from .data import datasets
+from .experiments.kbfgs._optimizers import DEFAULTS
+from .harness import plots
+from .harness.report import Report
+from .harness.training import Plan, Result, State, train
+from .models import networks, tasks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +47,14 @@ _ADAM_RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 def run_demo(dataset: str, data_dir: Path | None, seed: int) -> Report:
     """Trains, and returns the report."""
-    images = data.load_images(dataset, data_dir).head(60_000, 10_000)
+    images = datasets.load_images(dataset, data_dir).head(60_000, 10_000)
     settings = _FOR_TINY_IMAGES if math.prod(images.shape) <= 256 else _FOR_LARGER
     report = Report(
         "demo",
         f"Binary weights, Kronecker-factored BFGS, RK2, an RBM and a loss surface on {dataset}.",
         {"dataset": dataset, "seed": seed} | dataclasses.asdict(settings),
     )
-    classifier = tasks.classification(models.MLP(settings.hidden, images.classes), images)
+    classifier = tasks.classification(networks.MLP(settings.hidden, images.classes), images)
     trained = _classify(report, classifier, settings, seed)
     _autoencode(report, images, settings, seed)
     _reconstruct(report, images, settings, seed)
@@ -113,9 +115,9 @@ def _adam(peak: Any, steps: Any) -> optax.GradientTransformation:
     return optax.adam(_schedule(peak, steps))
 
 
-def _autoencode(report: Report, images: data.Images, settings: Settings, seed: int) -> None:
+def _autoencode(report: Report, images: datasets.Images, settings: Settings, seed: int) -> None:
     _announce(2, "Racing K-BFGS and Adam on an autoencoder")
-    model = models.Autoencoder(settings.encoder)
+    model = networks.Autoencoder(settings.encoder)
     task = tasks.autoencoding(model, images.train_images, images.test_images)
     batch = min(settings.autoencoder_batch, len(images.train_images))
     period = settings.autoencoder_steps // _MEASUREMENTS
@@ -156,7 +158,7 @@ def _autoencode(report: Report, images: data.Images, settings: Settings, seed: i
         plots.curves(ax, curves, "train_loss", "seconds", ylabel="training loss, nats an image")
 
 
-def _reconstruct(report: Report, images: data.Images, settings: Settings, seed: int) -> None:
+def _reconstruct(report: Report, images: datasets.Images, settings: Settings, seed: int) -> None:
     _announce(3, "Training an RBM with 256-level units")
     seen, unseen = (x / np.float32(255) for x in (images.train_images, images.test_images))
     units, batch = rbm_jax.Multinary(255), min(_BATCH, len(seen))

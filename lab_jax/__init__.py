@@ -1,8 +1,8 @@
 """Loss-aware binarization and quantization as an optax transformation."""
 
-from lab_jax._activations import sign
-from lab_jax._curvature import Curvature, constant, hutchinson, second_moment
-from lab_jax._diagnostics import (
+from lab_jax._src.activations import sign
+from lab_jax._src.curvature import Curvature, constant, hutchinson, second_moment
+from lab_jax._src.diagnostics import (
     ConvergenceCheck,
     Summary,
     check_convergence,
@@ -10,13 +10,13 @@ from lab_jax._diagnostics import (
     quantization_error,
     summary,
 )
-from lab_jax._files import load, save
-from lab_jax._matmul import matmul
-from lab_jax._packed import PackedArray, pack, unpack
-from lab_jax._quantizers import Grouping, Quantizer, binary, multibit, ternary, twn
-from lab_jax._selection import default_mask
-from lab_jax._state import LossAwareState, init, latent_params, quantized_params
-from lab_jax._transform import binary_connect, bwn, lab, loss_aware
+from lab_jax._src.export.files import load, save
+from lab_jax._src.export.matmul import matmul
+from lab_jax._src.export.packed import PackedArray, pack, unpack
+from lab_jax._src.quantizers.rules import Grouping, Quantizer, binary, multibit, ternary, twn
+from lab_jax._src.selection import default_mask
+from lab_jax._src.state import LossAwareState, init, latent_params, quantized_params
+from lab_jax._src.transform import binary_connect, bwn, lab, loss_aware
 
 __all__ = [
     "ConvergenceCheck",

@@ -1,7 +1,8 @@
 """See and measure loss surfaces, and follow them more closely with RK2."""
 
-from landscape_jax._align import align
-from landscape_jax._curvature import (
+from landscape_jax._src.alignment.align import align
+from landscape_jax._src.alignment.symmetries import permutation_spec
+from landscape_jax._src.curvature.spectrum import (
     Density,
     Eigenpairs,
     Extremes,
@@ -13,9 +14,8 @@ from landscape_jax._curvature import (
     hessian_plane,
     hessian_trace,
 )
-from landscape_jax._directions import random_direction
-from landscape_jax._evaluate import evaluate
-from landscape_jax._measures import (
+from landscape_jax._src.evaluation.evaluate import evaluate
+from landscape_jax._src.measures import (
     Basin,
     FunctionalDistance,
     barrier,
@@ -24,11 +24,19 @@ from landscape_jax._measures import (
     functional_profile,
     recompute_statistics,
 )
-from landscape_jax._projection import Projection
-from landscape_jax._rk2 import RK2State, rk2, rk2_value_and_grad
-from landscape_jax._slices import along, barycentric, bilinear, line, pca_plane, plane, random_plane
-from landscape_jax._surface import Barrier, Surface, Trajectory
-from landscape_jax._symmetries import permutation_spec
+from landscape_jax._src.projections.directions import random_direction
+from landscape_jax._src.projections.projection import Projection
+from landscape_jax._src.projections.slices import (
+    along,
+    barycentric,
+    bilinear,
+    line,
+    pca_plane,
+    plane,
+    random_plane,
+)
+from landscape_jax._src.rk2 import RK2State, rk2, rk2_value_and_grad
+from landscape_jax._src.surface import Barrier, Surface, Trajectory
 
 __all__ = [
     "Barrier",

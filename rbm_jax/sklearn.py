@@ -19,13 +19,13 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from _lossax.checks import check_count, check_number
-from rbm_jax._fit import fit
-from rbm_jax._layers import RBM
-from rbm_jax._likelihood import pseudo_log_likelihood
-from rbm_jax._loss import contrastive_loss
-from rbm_jax._samplers import PersistentChains
-from rbm_jax._training import params_of
-from rbm_jax._units import Bernoulli, Gaussian, Unit
+from rbm_jax._src.evaluation.likelihood import pseudo_log_likelihood
+from rbm_jax._src.model.layers import RBM
+from rbm_jax._src.model.units import Bernoulli, Gaussian, Unit
+from rbm_jax._src.sampling.samplers import PersistentChains
+from rbm_jax._src.training.fit import fit
+from rbm_jax._src.training.loss import contrastive_loss
+from rbm_jax._src.training.step import params_of
 
 __all__ = ["RBMTransformer"]
 

@@ -1,4 +1,4 @@
-"""The experiments. Each public module here is one, named with hyphens for underscores.
+"""The experiments. Each public module below is one: `lab/mlp.py` is ``lab-mlp``.
 
 A module has a docstring whose first line says what it shows; ``SCALES``, which maps ``"smoke"``,
 ``"small"`` and ``"paper"`` to a frozen dataclass of settings; and ``main(run, settings)``. One
@@ -7,22 +7,28 @@ that computes outside `Run.train` also has ``trace(run, settings)``, to do so on
 
 import importlib
 import pkgutil
+import re
 from types import ModuleType
 
 from ..errors import UsageError
 
 
+def _modules() -> dict[str, str]:
+    found = (m.name for m in pkgutil.walk_packages(__path__, f"{__name__}.") if not m.ispkg)
+    paths = (module.removeprefix(__name__) for module in found)
+    return {re.sub("[._]", "-", path[1:]): path for path in paths if "._" not in path}
+
+
 def names() -> list[str]:
     """Every experiment's name."""
-    modules = (module.name for module in pkgutil.iter_modules(__path__))
-    return sorted(name.replace("_", "-") for name in modules if not name.startswith("_"))
+    return sorted(_modules())
 
 
 def load(name: str) -> ModuleType:
     """Imports an experiment."""
     if name not in names():
         raise UsageError(f"Unknown experiment {name!r}: choose one of {', '.join(names())}.")
-    return importlib.import_module(f".{name.replace('-', '_')}", __name__)
+    return importlib.import_module(_modules()[name], __name__)
 
 
 def summary(module: ModuleType) -> str:

@@ -30,7 +30,7 @@ def autoencoder(
     import kfac_jax
     import optax
 
-    from ..models import Autoencoder
+    from ..models.networks import Autoencoder
 
     images = np.load(examples, allow_pickle=False)
     pixels = jnp.asarray(images.reshape(len(images), -1) / np.float32(255))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ..timing import Timing, measure
+from ..harness.timing import Timing, measure
 
 
 def _layer(library: str, levels: int, inputs: int, outputs: int) -> Any:

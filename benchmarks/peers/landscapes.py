@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..timing import Timing, measure
+from ..harness.timing import Timing, measure
 
 
 def random_plane(device: str, model: str, count: int, num: int, channels_last: bool) -> Timing:

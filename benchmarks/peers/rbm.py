@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..timing import Timing, measure
+from ..harness.timing import Timing, measure
 
 
 def sklearn_epoch(device: str, path: str, hidden: int) -> Timing:

@@ -8,7 +8,7 @@ import jax
 import psutil
 
 from .. import peers
-from ..timing import Timing, measure
+from ..harness.timing import Timing, measure
 
 T = TypeVar("T")
 

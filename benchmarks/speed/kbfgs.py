@@ -11,11 +11,13 @@ import optax
 
 import kbfgs_jax
 
-from .. import data, models, tasks, training
+from ..data import datasets
 from ..errors import UsageError
-from ..experiments._kbfgs_optimizers import DEFAULTS, ENTRANTS, muon
-from ..experiments._kbfgs_tasks import MNIST_ENCODERS
-from ..timing import Timing
+from ..experiments.kbfgs._optimizers import DEFAULTS, ENTRANTS, muon
+from ..experiments.kbfgs._tasks import MNIST_ENCODERS
+from ..harness import training
+from ..harness.timing import Timing
+from ..models import networks, tasks
 from ._bench import Bench
 
 _STEPS = 20  # In one timed call, so that it averages over each method's update period.
@@ -49,7 +51,7 @@ def _normal(*shape: int) -> np.ndarray:
 
 
 def _mlp(width: int, depth: int, batch_size: int) -> tuple[Callable, Any, tuple]:
-    model = models.MLP((width,) * (depth - 1), 10, batch_norm=False)
+    model = networks.MLP((width,) * (depth - 1), 10, batch_norm=False)
     return _problem(model, _normal(batch_size, width), 10)
 
 
@@ -97,11 +99,11 @@ def race(bench: Bench) -> None:
     """Whole trainings of an MNIST autoencoder, at the lengths and rate that `kbfgs-race` found."""
     name, steps = bench.pick((None, 4), ("mnist-small", 200), ("mnist-paper", 250))
     try:
-        images = data.load_images("mnist" if name else "digits", bench.data_dir)
+        images = datasets.load_images("mnist" if name else "digits", bench.data_dir)
     except UsageError as error:
         bench.rows.append({"work": f"not run: {error}"})
         return
-    model = models.Autoencoder(MNIST_ENCODERS[name] if name else (4,))
+    model = networks.Autoencoder(MNIST_ENCODERS[name] if name else (4,))
     task = tasks.autoencoding(model, images.train_images, images.test_images)
 
     def train(who: str, rate: float, steps: int, **options: Any) -> tuple[Timing, float]:
@@ -129,7 +131,7 @@ def dense(bench: Bench) -> None:
 
 def convolution(bench: Bench) -> None:
     channels, batch_size = bench.pick(((2,), 4), ((24, 48, 96), 96), ((52, 104, 208), 208))
-    problem = _problem(models.CNN(channels, 10), _normal(batch_size, 28, 28, 3), 10)
+    problem = _problem(networks.CNN(channels, 10), _normal(batch_size, 28, 28, 3), 10)
     methods = bench.pick(("kbfgs",), *[("kbfgs", "kbfgs_2021, update_period=10")] * 2)
     _compare(bench, f"a CNN of {channels} channels, batch {batch_size}", problem, methods)
 
@@ -137,7 +139,7 @@ def convolution(bench: Bench) -> None:
 def attention(bench: Bench) -> None:
     width, layers, batch_size = bench.pick((4, 0, 2), (96, 2, 16), (208, 2, 36))
     tokens = np.random.default_rng(1).integers(300, size=(batch_size, 48), dtype=np.int32)
-    problem = _problem(models.Transformer(300, width, layers), tokens, 300)
+    problem = _problem(networks.Transformer(300, width, layers), tokens, 300)
     _compare(bench, f"a transformer {width} wide, {tokens.size} tokens", problem)
 
 
@@ -145,7 +147,7 @@ def recurrent(bench: Bench) -> None:
     """Layers under a scan, where only `differentiate` spares the second pass."""
     cells, batch_size = bench.pick((2, 2), (160, 24), (344, 52))
     tokens = np.random.default_rng(1).integers(90, size=(batch_size, 40), dtype=np.int32)
-    problem = _problem(models.LSTM(90, cells, max(2, cells // 4)), tokens, 90)
+    problem = _problem(networks.LSTM(90, cells, max(2, cells // 4)), tokens, 90)
     peers = _time_peers(bench, problem)
     for one_pass in bench.pick((True,), (False, True), (False, True)):
         ours = _time(bench, kbfgs_jax.kbfgs(), problem, one_pass=one_pass)

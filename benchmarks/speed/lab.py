@@ -12,8 +12,8 @@ import optax
 
 import lab_jax
 
-from .. import models, tasks
-from ..timing import Timing
+from ..harness.timing import Timing
+from ..models import networks, tasks
 from . import Bench
 
 _RULES = {"binary": lab_jax.binary(), "ternary": lab_jax.ternary(), "3-bit": lab_jax.multibit(3)}
@@ -50,7 +50,7 @@ def _time_training(
 def _dense_steps(bench: Bench, rules: dict[str, int], dtype: Any = None) -> None:
     """Times the paper's MNIST network with each rule, given with its number of levels."""
     hidden, images = bench.pick((8,), (2048,) * 3, (7000,) * 3), _random(100, 784)
-    model = models.MLP(hidden, 10, normalize_output=True, dtype=dtype)
+    model = networks.MLP(hidden, 10, normalize_output=True, dtype=dtype)
     adam = _time_training(bench, model, optax.adam(1e-3), images)
     size: dict[str, Any] = {
         "widths": [784, *hidden, 10],
@@ -72,7 +72,9 @@ def _dense_steps(bench: Bench, rules: dict[str, int], dtype: Any = None) -> None
 def convolution_step(bench: Bench) -> None:
     """Many small kernels with a scale for each channel, where the update should hardly show."""
     width = bench.pick(1, 32, 100)
-    model = models.VGG(width, 10, blocks=bench.pick(0, 3, 3), hidden=bench.pick((), (256,), (800,)))
+    model = networks.VGG(
+        width, 10, blocks=bench.pick(0, 3, 3), hidden=bench.pick((), (256,), (800,))
+    )
     images = _random(32, 32, 32, 3)
     tx = lab_jax.lab(1e-3, quantizer=lab_jax.binary(per_channel=True), clip=1.0)
     ours, adam = (_time_training(bench, model, each, images) for each in (tx, optax.adam(1e-3)))

@@ -17,9 +17,10 @@ from matplotlib.figure import Figure
 
 import landscape_jax
 
-from .. import models, peers
-from ..tasks import PyTree, cross_entropy
-from ..timing import Timing
+from .. import peers
+from ..harness.timing import Timing
+from ..models import networks
+from ..models.tasks import PyTree, cross_entropy
 from ._bench import Bench
 
 
@@ -34,12 +35,12 @@ class _PaddedCNN(nn.Module):
 
 
 _MODELS: dict[str, tuple[str, Any, tuple[int, ...]]] = {
-    "mlp": ("784-512-256-10", models.MLP((512, 256), 10, batch_norm=False), (784,)),
+    "mlp": ("784-512-256-10", networks.MLP((512, 256), 10, batch_norm=False), (784,)),
     "cnn": ("a 16-32-64 CNN", _PaddedCNN(), (32, 32, 3)),
-    "resnet": ("ResNet-20", models.ResNet(16, 10, (3, 3, 3)), (32, 32, 3)),
-    "norm": ("a 96-200-72-10 MLP with batch norm", models.MLP((200, 72), 10), (96,)),
-    "tiny": ("6-4-10", models.MLP((4,), 10, batch_norm=False), (6,)),
-    "wide": ("784-4608-4608-10", models.MLP((4608, 4608), 10, batch_norm=False), (784,)),
+    "resnet": ("ResNet-20", networks.ResNet(16, 10, (3, 3, 3)), (32, 32, 3)),
+    "norm": ("a 96-200-72-10 MLP with batch norm", networks.MLP((200, 72), 10), (96,)),
+    "tiny": ("6-4-10", networks.MLP((4,), 10, batch_norm=False), (6,)),
+    "wide": ("784-4608-4608-10", networks.MLP((4608, 4608), 10, batch_norm=False), (784,)),
 }
 
 

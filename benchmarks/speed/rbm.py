@@ -14,7 +14,7 @@ from flax import nnx
 
 import rbm_jax
 
-from ..experiments._rbm import stack
+from ..experiments.rbm._common import stack
 from ._bench import Bench
 
 _SGD = optax.sgd(0.1)

@@ -17,7 +17,7 @@ import lab_jax
 import landscape_jax
 import rbm_jax
 
-from ..models import Autoencoder
+from ..models.networks import Autoencoder
 from ._bench import Bench
 
 _EXAMPLES_A_DEVICE = 256

@@ -9,10 +9,11 @@ import optax
 import kbfgs_jax
 import lab_jax
 import landscape_jax
-from benchmarks import data, models, tasks
-from benchmarks.report import Report
-from benchmarks.run import Run
-from benchmarks.training import Plan
+from benchmarks.data import datasets
+from benchmarks.harness.report import Report
+from benchmarks.harness.run import Run
+from benchmarks.harness.training import Plan
+from benchmarks.models import networks, tasks
 
 ONE_DEVICE = jax.local_devices()[:1]
 PLAN = Plan(optax.rmsprop, epochs=3, batch_size=16, hyper={"learning_rate": 0.01, "eps": 1e-4})
@@ -23,8 +24,8 @@ def small_task():
     random = np.random.default_rng(0)
     images = random.integers(256, size=(90, 3, 3, 1), dtype=np.uint8)
     labels = images[:, 0, 0, 0].astype(np.int32) // 128
-    pictures = data.Images(images[:70], labels[:70], images[70:], labels[70:], classes=2)
-    return tasks.classification(models.MLP((8,), 2, dropout=0.2), pictures)
+    pictures = datasets.Images(images[:70], labels[:70], images[70:], labels[70:], classes=2)
+    return tasks.classification(networks.MLP((8,), 2, dropout=0.2), pictures)
 
 
 def optimizer_plans():

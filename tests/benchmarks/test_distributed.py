@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import lab_jax
-from benchmarks.training import train
+from benchmarks.harness.training import train
 from tests.benchmarks.helpers import ONE_DEVICE, optimizer_plans, small_task
 
 TIMEOUT = 300

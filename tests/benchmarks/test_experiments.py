@@ -6,9 +6,10 @@ import json
 import jax
 import pytest
 
-from benchmarks import experiments, speed, training
-from benchmarks.report import Report
-from benchmarks.run import TraceRun
+from benchmarks import experiments, speed
+from benchmarks.harness import training
+from benchmarks.harness.report import Report
+from benchmarks.harness.run import TraceRun
 from tests.benchmarks.helpers import new_run
 
 

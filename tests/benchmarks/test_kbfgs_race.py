@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks import synthetic
-from benchmarks.experiments._kbfgs_ladder import Ladder, climb
-from benchmarks.experiments._kbfgs_optimizers import ENTRANTS
-from benchmarks.experiments._kbfgs_sweep import sweep
-from benchmarks.training import Plan, train
+from benchmarks.data import synthetic
+from benchmarks.experiments.kbfgs._ladder import Ladder, climb
+from benchmarks.experiments.kbfgs._optimizers import ENTRANTS
+from benchmarks.experiments.kbfgs._sweep import sweep
+from benchmarks.harness.training import Plan, train
 from tests.benchmarks.helpers import small_task
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from benchmarks import cli, storage
+from benchmarks import cli
+from benchmarks.harness import storage
 
 
 def export_a_kernel_split_over_processes(path):
@@ -26,8 +27,8 @@ def export_a_kernel_split_over_processes(path):
 
 def main(out, fatal_step=None):
     cli._join_hosts()
-    from benchmarks.report import Report
-    from benchmarks.run import Run
+    from benchmarks.harness.report import Report
+    from benchmarks.harness.run import Run
     from tests.benchmarks.helpers import optimizer_plans, small_task
 
     storage.CHECKPOINT_SECONDS = 0

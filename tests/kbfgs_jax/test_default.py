@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
 import kbfgs_jax
-from kbfgs_jax import _block_bfgs, _curvature, _safeguards
-from kbfgs_jax._default import DAMPING, LEARNING_RATE
-from kbfgs_jax._factors import Dense, Limited
+from kbfgs_jax._src import curvature, step_size
+from kbfgs_jax._src.alias import DAMPING, LEARNING_RATE
+from kbfgs_jax._src.linalg import block_bfgs
+from kbfgs_jax._src.linalg.factors import Dense, Limited
 
 SIZE, PAIRS = 12, 4
 STEPS = 200
@@ -30,7 +31,7 @@ def identity(kind):
 
 @jax.jit
 def block_update(factor, s, y):
-    (factor,), accepted = _block_bfgs.update([factor], [(s[None], y[None])])
+    (factor,), accepted = block_bfgs.update([factor], [(s[None], y[None])])
     return factor, factor.times(jnp.eye(SIZE)[None])[0], accepted[0, 0]
 
 
@@ -87,10 +88,10 @@ def test_factors_approach_the_damped_inverses_of_the_two_moments():
 
     inputs, outputs = x.T @ x / 256, g.T @ g / 256
     coherence = np.sum((x.T @ g / 256) ** 2) / inputs.trace() / outputs.trace()
-    damping = DAMPING * np.sqrt(coherence / _curvature._USUAL_COHERENCE)
+    damping = DAMPING * np.sqrt(coherence / curvature._USUAL_COHERENCE)
     for factor, moment, times in [
         (found.inputs, inputs, 1),
-        (found.outputs, outputs, _curvature._OUTPUT_DAMPING),
+        (found.outputs, outputs, curvature._OUTPUT_DAMPING),
     ]:
         expected = np.linalg.inv(np.eye(6) + 6 * moment / (times * damping * moment.trace()))
         np.testing.assert_allclose(factor.matrix[0], expected, atol=1e-4)
@@ -100,7 +101,7 @@ def test_levelling_cuts_the_leading_singular_values_and_keeps_the_rest():
     random = np.random.default_rng(0)
     left, right = (np.linalg.qr(random.normal(size=(n, 6)))[0] for n in (9, 6))
     values = np.array([20, 7, 3, 1.5, 1, 0.5])
-    peaks, level = jnp.zeros((1, 3, 6)), jax.jit(_safeguards.level)
+    peaks, level = jnp.zeros((1, 3, 6)), jax.jit(step_size.level)
     for _ in range(10):
         found, peaks = level((left * values @ right.T)[None], peaks, random.normal(size=(3, 6)))
     expected = left * np.minimum(values, 3) @ right.T

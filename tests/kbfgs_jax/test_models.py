@@ -7,17 +7,17 @@ import optax
 import pytest
 
 import kbfgs_jax
-from benchmarks import models
+from benchmarks.models import networks
 from tests.kbfgs_jax.helpers import make_step
 
 RANDOM = np.random.default_rng(0)
 IMAGES = RANDOM.normal(size=(16, 6, 6, 2)).astype(np.float32), RANDOM.integers(3, size=16)
 TOKENS = RANDOM.integers(5, size=(16, 4))
 MODELS = {
-    "CNN with batch normalization": (models.CNN((8,), 3), IMAGES),
-    "ResNet": (models.ResNet(4, 3, blocks=(1,)), IMAGES),
-    "transformer": (models.Transformer(5, 8, 1, heads=2), (TOKENS, (TOKENS + 1) % 5)),
-    "LSTM": (models.LSTM(5, 8, 8), (TOKENS, (TOKENS + 1) % 5)),
+    "CNN with batch normalization": (networks.CNN((8,), 3), IMAGES),
+    "ResNet": (networks.ResNet(4, 3, blocks=(1,)), IMAGES),
+    "transformer": (networks.Transformer(5, 8, 1, heads=2), (TOKENS, (TOKENS + 1) % 5)),
+    "LSTM": (networks.LSTM(5, 8, 8), (TOKENS, (TOKENS + 1) % 5)),
 }
 
 

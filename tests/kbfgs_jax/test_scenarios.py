@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 import kbfgs_jax
-from kbfgs_jax._network import Network, Scope
+from kbfgs_jax._src.statistics.network import Network, Scope
 from tests.kbfgs_jax.helpers import MLP, dense, dense_params, make_step, mlp_loss, normal, train
 
 PARAMS, BATCHES = dense_params(4, 3, 4), np.asarray(normal(20, 16, 4))

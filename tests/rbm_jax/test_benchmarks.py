@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
-from benchmarks import data, features
+from benchmarks.data import datasets, features
 from benchmarks.errors import UsageError
-from benchmarks.experiments import _rbm_kernel, rbm_generate
+from benchmarks.experiments.rbm import _kernel, generate
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
 
@@ -32,13 +32,13 @@ def test_other_ranges_are_refused(images):
 
 
 def test_the_classifier_is_kernel_ridge_regression(monkeypatch):
-    monkeypatch.setattr(_rbm_kernel, "_BLOCK", 128)
-    digits = data.load_images("digits").head(300)
+    monkeypatch.setattr(_kernel, "_BLOCK", 128)
+    digits = datasets.load_images("digits").head(300)
     train, test = (x.reshape(len(x), -1) / 255 for x in (digits.train_images, digits.test_images))
     targets = 2 * np.eye(10)[digits.train_labels] - 1
     exact = KernelRidge(0.1, kernel="rbf", gamma=2 / (2 * train.var(0).sum()))
     expected = exact.fit(train, targets - targets.mean(0)).predict(test).argmax(1)
-    found = _rbm_kernel.predict(train, digits.train_labels, test, 10, _rbm_kernel.Machine(2.0, 0.1))
+    found = _kernel.predict(train, digits.train_labels, test, 10, _kernel.Machine(2.0, 0.1))
     assert np.mean(found == expected) > 0.98
 
 
@@ -47,9 +47,9 @@ def test_eyeglasses_that_a_reconstruction_loses_are_counted():
     labels = (np.arange(60) % 4 == 0).astype(np.int32)
     worn = faces.copy()
     worn[labels == 1, 1] = 255
-    images = data.Images(worn[:40], labels[:40], worn[40:], labels[40:], 2)
+    images = datasets.Images(worn[:40], labels[:40], worn[40:], labels[40:], 2)
     made = {"shallow": worn[40:], "deep": faces[40:], "samples": worn[40:48:2]}
     made["annealed"] = faces[:2]
-    rows = rbm_generate._eyeglasses(images, made, None)
+    rows = generate._eyeglasses(images, made, None)
     assert [row["found in"] for row in rows] == [25, 25, 25, 0, 50, 0]
     assert [row["of faces with glasses"] for row in rows[1:4]] == [100, 100, 0]

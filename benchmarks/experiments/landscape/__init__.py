@@ -1,0 +1,1 @@
+"""Experiments on loss surfaces and RK2."""

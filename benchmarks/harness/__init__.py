@@ -1,0 +1,1 @@
+"""What every experiment runs on: the training loop, resuming, timing and reports."""

@@ -1,0 +1,184 @@
+"""One run of an experiment: its data, its arms, and the folder that lets it resume."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import shutil
+import sys
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from _lossax.io.files import atomic_write
+
+from ..data import datasets
+from ..errors import UsageError
+from ..models.tasks import Task
+from . import storage, training
+from .report import Report
+from .training import Plan, Result, State
+
+FORMAT_VERSION = 1
+MISSING = object()  # What an arm gives if it cannot run here, as when a peer is not installed.
+
+
+class Run:
+    """What an experiment works with.
+
+    Attributes:
+        report: Where its tables and figures go.
+        out: Its folder. Arms and checkpoints lie in ``out/state``.
+        seed: The first seed.
+        devices: Those that each batch is split over; ``None`` means all.
+    """
+
+    def __init__(
+        self,
+        report: Report,
+        out: Path,
+        *,
+        seed: int = 0,
+        data_dir: Path | None = None,
+        devices: Sequence[jax.Device] | None = None,
+    ) -> None:
+        self.report, self.out, self.seed = report, out, seed
+        self._data_dir, self.devices = data_dir, devices
+        self._state = out / "state"
+        self._names: set[str] = set()
+
+    def images(self, name: str) -> datasets.Images:
+        """Loads an image set; see `datasets.load_images`."""
+        images = datasets.load_images(name, self._data_dir)
+        self._pin({f"data of {name}": _digest(dataclasses.asdict(images.head(10_000, 1000)))})
+        return images
+
+    def text(self, name: str, *, words: bool = False) -> datasets.Text:
+        """Loads a text; see `datasets.load_text`."""
+        text = datasets.load_text(name, self._data_dir, words=words)
+        self._pin(
+            {f"data of {name} by {'word' if words else 'character'}": _digest(text._asdict())}
+        )
+        return text
+
+    def seeds(self, count: int) -> range:
+        """The seeds of ``count`` repeats."""
+        return range(self.seed, self.seed + count)
+
+    def arm(self, name: str, compute: Callable[[Path], Any]) -> Any:
+        """Returns ``compute(checkpoint_dir)`` as `storage.plain` data, unless it is stored already.
+
+        A name stands for one computation, so it may be used once in a run. `MISSING` is not
+        stored, and comes back as ``None``.
+        """
+        if name in self._names:
+            raise ValueError(f"The arm name {name!r} is used twice; give each arm its own.")
+        self._names.add(name)
+        self._pin({})
+        # A hash, because names hold any character and some file systems ignore case.
+        folder = self._state / hashlib.sha256(name.encode()).hexdigest()[:16]
+        path = folder.with_suffix(".msgpack")
+        if path.exists():
+            self._say(f"{name}: done before")
+            return storage.read(path)
+        started = time.perf_counter()
+        if (computed := compute(folder)) is MISSING:
+            return None
+        value = storage.plain(computed)
+        storage.write(path, value)
+        if jax.process_index() == 0 and folder.exists():
+            shutil.rmtree(folder)
+        self._say(f"{name}: {time.perf_counter() - started:.1f} s")
+        return value
+
+    def train(
+        self, name: str, task: Task, plan: Plan, keep: Callable[[State], Any] | None = None
+    ) -> Result:
+        """Trains as an arm. ``keep`` maps the final state to the result's ``kept``."""
+
+        def compute(folder: Path) -> dict[str, Any]:
+            options: dict[str, Any] = {"checkpoint_dir": folder, "devices": self.devices}
+            return vars(training.train(task, plan, keep=keep, label=name, **options))
+
+        result = Result(**self.arm(name, compute))
+        scalars = [key for key, value in result.history[-1].items() if np.isscalar(value)]
+        history = {key: result.column(key) for key in scalars}
+        self.report.arms[name] = {"diverged": result.diverged, "history": history}
+        if result.diverged:
+            self._say(f"{name}: diverged in epoch {result.history[-1]['epoch']}")
+        return result
+
+    def repeat(self, name: str, task: Task, plan: Plan, count: int, **options: Any) -> list[Result]:
+        """Trains one plan with each of ``count`` seeds."""
+        plans = [dataclasses.replace(plan, seed=seed) for seed in self.seeds(count)]
+        return [self.train(f"{name}, seed {p.seed}", task, p, **options) for p in plans]
+
+    def tune(
+        self, name: str, task: Task, plan: Plan, grid: Sequence[dict[str, float]], by: str
+    ) -> tuple[Plan, Result]:
+        """Returns the plan with the entry of ``grid`` that ends lowest in ``by``, and its run."""
+        if by.startswith("test"):
+            raise ValueError(f"Tune by a training or validation figure, not by {by!r}.")
+        trials = []
+        for hyper in grid:
+            trial = dataclasses.replace(plan, hyper={**plan.hyper, **hyper}, seed=self.seed)
+            setting = ", ".join(f"{key} {value:g}" for key, value in hyper.items())
+            trials.append((trial, self.train(f"{name}, {setting}", task, trial)))
+        return min(trials, key=lambda trial: np.nan_to_num(trial[1].final(by), nan=math.inf))
+
+    def _pin(self, facts: dict[str, Any]) -> None:
+        """Records the settings and ``facts``, or refuses a folder that holds others."""
+        facts = {"format version": FORMAT_VERSION, "experiment": self.report.title} | facts
+        facts = json.loads(json.dumps(facts | self.report.settings))
+        path, known = self._state / "settings.json", {}
+        remedy = f"choose another --out, or delete {self._state} to start again."
+        if path.exists():
+            try:
+                known = dict(json.loads(path.read_bytes()))
+            except (ValueError, TypeError):
+                raise UsageError(f"{path} is damaged: {remedy}") from None
+        changed = [key for key in facts if known.get(key, facts[key]) != facts[key]]
+        if changed and any(entry != path for entry in self._state.iterdir()):
+            key = changed[0]
+            raise UsageError(
+                f"{self.out} holds a run whose {key} is {known[key]}, not {facts[key]}: {remedy}"
+            )
+        if jax.process_index() == 0 and known != known | facts:
+            with atomic_write(path) as file:
+                file.write(json.dumps(facts if changed else known | facts, indent=1).encode())
+
+    def _say(self, message: str) -> None:
+        if jax.process_index() == 0:
+            print(message, file=sys.stderr, flush=True)
+
+
+class TraceRun(Run):
+    """Traces each training arm on blank data, and reports it as diverged. It writes nothing."""
+
+    def images(self, name: str) -> datasets.Images:
+        return datasets.blank_images(name)
+
+    def text(self, name: str, *, words: bool = False) -> datasets.Text:
+        return datasets.blank_text(words=words)
+
+    def arm(self, name: str, compute: Callable[[Path], Any]) -> Any:
+        raise TypeError(f"The arm {name!r} cannot be traced; give its experiment a `trace`.")
+
+    def train(
+        self, name: str, task: Task, plan: Plan, keep: Callable[[State], Any] | None = None
+    ) -> Result:
+        training.trace(task, plan)
+        return Result([{"epoch": 0, "step": 0, "seconds": 0.0}], diverged=True)
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    """A checksum by which a resumed run notices that its data changed."""
+    checksum = 0
+    for value in fields.values():
+        checksum = zlib.crc32(np.ascontiguousarray(value).tobytes(), checksum)
+    return f"{checksum:08x}"

@@ -1,0 +1,1 @@
+"""Networks, and the tasks that they are trained on."""

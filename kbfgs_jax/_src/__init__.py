@@ -1,0 +1,1 @@
+"""The implementation. `alias` holds the optimizer; start there."""

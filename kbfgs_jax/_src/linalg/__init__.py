@@ -1,0 +1,1 @@
+"""BFGS updates and the forms of an inverse factor, as pure functions on arrays."""

@@ -1,0 +1,1 @@
+"""From a loss to each layer's input and output-gradient moments."""

@@ -1,0 +1,296 @@
+"""A layer's statistics on one batch, in the notation of the 2021 paper.
+
+A row a is the layer's input at one position of one example, with a 1 appended if there is a
+bias. Every use of a kernel adds positions. With P positions an example, ā, z̄ and ḡ are means over
+all rows, A is P times the mean of aaᵀ, and G is the mean of ggᵀ.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from _lossax.model import products
+from _lossax.model.calls import Site
+from kbfgs_jax._src.linalg.factors import EXACT
+from kbfgs_jax._src.linalg.stacks import pad_to, unstack
+from kbfgs_jax._src.statistics import rows as _rows
+from kbfgs_jax._src.statistics.layers import Layer, Placement
+from kbfgs_jax._src.statistics.passes import Reading
+from kbfgs_jax._src.statistics.sharding import Replicas
+from kbfgs_jax._src.statistics.slots import BlockShape
+
+
+class Rows(NamedTuple):
+    """A second moment kept as rows R, scaled so that it equals RᵀR. Some rows may be zero."""
+
+    local: jax.Array  # This device's rows: (stack, rows, size).
+    # How many rows were sampled on all devices, on average: (stack, 1).
+    count: np.ndarray  # type: ignore[assignment]
+    replicas: Replicas
+
+    def action(self, vectors: jax.Array, precision: lax.PrecisionLike = EXACT) -> jax.Array:
+        """Multiplies vectors (stack, size) or (stack, count, size) by the moment."""
+        along = jnp.einsum("s...i,sri->s...r", vectors, self.local, precision=precision)
+        action = jnp.einsum("s...r,sri->s...i", along, self.local, precision=precision)
+        return self.replicas.average(action)
+
+    def diagonal(self) -> jax.Array:
+        """Returns the moment's diagonal: (stack, size)."""
+        return self.replicas.average(jnp.square(self.local).sum(axis=1))
+
+    def gram(self, precision: lax.PrecisionLike = EXACT) -> jax.Array:
+        """Returns the moment: (stack, size, size)."""
+        return self.replicas.average(jnp.matmul(self.local.mT, self.local, precision=precision))
+
+
+class _Sample(NamedTuple):
+    """One layer's part of `Rows`. The scale is applied once, to the whole stack."""
+
+    rows: jax.Array
+    scale: np.ndarray
+    counts: np.ndarray
+
+
+def _is_plain(indices: np.ndarray, size: int) -> bool:
+    return np.array_equal(indices.ravel(), np.arange(size))
+
+
+def _take(values: jax.Array, indices: np.ndarray) -> jax.Array:
+    """Returns the entries at flat `indices`, and zero at -1."""
+    if _is_plain(indices, values.size):
+        return values.reshape(indices.shape)
+    return values.ravel().at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _put(values: jax.Array, indices: np.ndarray, shape: tuple[int, int]) -> jax.Array:
+    """Sums values, given for every turn of a site's loops, into flat `indices`."""
+    values = values.reshape(*values.shape[: indices.ndim - 2], *indices.shape[-2:])
+    shared = tuple(axis for axis, size in enumerate(indices.shape) if size < values.shape[axis])
+    values = values.sum(shared, keepdims=True)
+    if not _is_plain(indices, math.prod(shape)):
+        zeros = jnp.zeros(math.prod(shape), values.dtype)
+        values = zeros.at[indices].add(values, mode="drop", wrap_negative_indices=False)
+    return values.reshape(shape)
+
+
+def _over_loops(fn: Callable[..., jax.Array], site: Site) -> Callable[..., jax.Array]:
+    """Maps `fn` over the site's loops, with which all its arguments lead."""
+    return functools.reduce(lambda fn, _: jax.vmap(fn), site.loops, fn)
+
+
+def _tally(layer: Layer, field: str, size: int, weight: Callable[[Placement], float]) -> np.ndarray:
+    """Sums a weight for each site over all the turns at which it meets each index."""
+    total = np.zeros(size)
+    for placement in layer.placements:
+        indices = getattr(placement, field)
+        turns = math.prod(placement.site.loops) // math.prod(placement.matrices.shape[:-1])
+        total += turns * weight(placement) * np.bincount(indices[indices >= 0], minlength=size)
+    return total
+
+
+class LayerProbe:
+    """The statistics of one layer: sums over this device's rows, divided by their number."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        readings: Sequence[Reading],
+        bias: jax.Array | None,
+        dtype: jnp.dtype,
+        replicas: Replicas,
+    ):
+        self._layer, self._bias, self._dtype, self._replicas = layer, bias, dtype, replicas
+        self._sites = list(zip(layer.placements, readings, strict=True))
+        self._stack, self._inputs, self.outputs = stack, _, outputs = layer.sizes
+        self.inputs = self._inputs + (bias is not None)
+        # A matrix or output that no site meets has no rows; its statistics are zero.
+        tally = lambda *args: np.maximum(_tally(layer, *args), 1).astype(dtype).reshape(stack, -1)
+        self._rows = tally("matrices", stack, lambda p: p.site.rows)
+        self._output_rows = tally("outputs", stack * outputs, lambda p: p.site.rows)
+        self.positions = tally("outputs", stack * outputs, lambda p: p.site.positions).max(
+            axis=1, keepdims=True
+        )
+
+    def _data(self, placement: Placement, reading: Reading, power: int = 1) -> jax.Array:
+        if isinstance(placement.site.product, products.Lookup):
+            return reading.data  # Indices; a one-hot row is its own square.
+        return reading.data.astype(self._dtype) ** power
+
+    def _project(self, vectors: jax.Array, power: int = 1) -> list[jax.Array]:
+        """Returns aᵀv for the rows of every site."""
+        results = []
+        for placement, reading in self._sites:
+            project = _over_loops(placement.site.product.project, placement.site)
+            taken = _take(vectors[:, : self._inputs], placement.inputs)
+            taken = jnp.broadcast_to(taken, (*placement.site.loops, *taken.shape[-2:]))
+            result = project(self._data(placement, reading, power), taken)
+            if self._bias is not None:
+                result += _take(vectors[:, self._inputs], placement.matrices)[..., None]
+            results.append(result)
+        return results
+
+    def mean(self, zeros: jax.Array, power: int = 1) -> jax.Array:
+        """Returns the mean of the rows, or of their squares, in the shape of `zeros`."""
+        results, transpose = jax.vjp(functools.partial(self._project, power=power), zeros)
+        return transpose([jnp.ones_like(result) for result in results])[0] / self._rows
+
+    def action(self, vectors: jax.Array) -> jax.Array:
+        """Returns the mean of (aᵀv) a."""
+        results, transpose = jax.vjp(self._project, vectors)
+        return transpose(results)[0] / self._rows
+
+    def _sample(
+        self,
+        read: Callable[[Placement, Reading, jax.Array | None], tuple[jax.Array, np.ndarray]],
+        size: int,
+        limit: int | None,
+        scale: np.ndarray,
+    ) -> _Sample:
+        """Gathers about `limit` rows a matrix, weighted so that RᵀR estimates the full sum."""
+        splits = {p.site: self._replicas.splitting(p.site.result) for p, _ in self._sites}
+        count = lambda stride: _tally(
+            self._layer, "matrices", self._stack,
+            lambda p: p.site.rows * splits[p.site].size / _rows.stride(stride, p.site),
+        )  # fmt: skip
+        wanted = 1 if limit is None else math.ceil(count(1).max() / limit)
+        parts = []
+        for placement, reading in self._sites:
+            chosen, weights = _rows.every(wanted, placement.site, splits[placement.site])
+            rows, columns = read(placement, reading, chosen)
+            rows = rows.astype(self._dtype)
+            if weights is not None:
+                rows *= weights[..., None, :, None].astype(self._dtype)
+            parts.append(_rows.arrange(rows, placement.matrices, columns, self._stack, size))
+        counts = count(wanted).astype(self._dtype)[:, None]
+        return _Sample(jnp.concatenate(parts, axis=1), scale, counts)
+
+    def input_rows(self, size: int, limit: int | None) -> _Sample:
+        def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
+            rows = _over_loops(placement.site.product.rows, placement.site)(reading.data, chosen)
+            columns = np.where(placement.inputs < 0, -1, placement.inputs % self._inputs)
+            if self._bias is None:
+                return rows, columns
+            last = [(0, 0)] * (columns.ndim - 1) + [(0, 1)]
+            rows = pad_to(rows, rows.shape[-1] + 1, fill=1)
+            return rows, np.pad(columns, last, constant_values=self._inputs)
+
+        scale = np.sqrt(self.positions / self._rows)
+        return self._sample(read, size, limit, scale[..., None])
+
+    def output_rows(self, size: int, limit: int | None) -> _Sample:
+        def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
+            site, (groups, outputs) = placement.site, placement.outputs.shape[-2:]
+
+            def pick(gradient: jax.Array, chosen: jax.Array | None) -> jax.Array:
+                rows = gradient.transpose(site.row_axes + site.kept_axes).reshape(
+                    -1, groups, outputs
+                )
+                return (rows if chosen is None else rows[chosen]).swapaxes(0, 1)
+
+            columns = np.where(placement.outputs < 0, -1, placement.outputs % self.outputs)
+            return _over_loops(pick, site)(reading.gradient, chosen), columns
+
+        # An example's own gradient is the batch's times the number of examples, rows / P.
+        scale = np.pad(
+            np.sqrt(self._output_rows) / self.positions, [(0, 0), (0, size - self.outputs)]
+        )
+        return self._sample(read, size, limit, scale[:, None])
+
+    def _collect(self, total: Callable[[Site, Reading], jax.Array]) -> jax.Array:
+        shape = self._stack, self.outputs
+        sums = (_put(total(p.site, reading), p.outputs, shape) for p, reading in self._sites)
+        return functools.reduce(jnp.add, sums).astype(self._dtype)
+
+    def output_mean(self) -> jax.Array:
+        mean = self._collect(lambda _, reading: reading.result_sum) / self._output_rows
+        if self._bias is None:
+            return mean
+        return mean + self._bias.reshape(mean.shape).astype(mean.dtype)
+
+    def output_gradient(self) -> jax.Array:
+        def total(site: Site, reading: Reading) -> jax.Array:
+            axes = [len(site.loops) + axis for axis in site.row_axes]
+            return reading.gradient.sum(axes, dtype=self._dtype)
+
+        return self._collect(total)
+
+
+class Probe:
+    """The statistics of a stack of layers. Results lead with the stack; padding holds zeros.
+
+    Each method computes afresh, so that its work lands inside the `lax.cond` that calls it.
+
+    Attributes:
+        positions: P, of shape (stack, 1).
+        inputs: The true number of inputs, with the bias, of shape (stack, 1).
+        outputs: The true number of outputs, of shape (stack, 1).
+    """
+
+    def __init__(self, block: BlockShape, layers: Sequence[LayerProbe], replicas: Replicas):
+        self._block, self._layers, self._replicas = block, layers, replicas
+        self.positions = np.concatenate([layer.positions for layer in layers])
+        self._counts = [len(layer.positions) for layer in layers]
+        column = lambda sizes: np.repeat(sizes, self._counts)[:, None].astype(self.positions.dtype)
+        self.inputs = column([layer.inputs for layer in layers])
+        self.outputs = column([layer.outputs for layer in layers])
+
+    def _join(self, parts: Sequence[jax.Array], size: int) -> jax.Array:
+        return self._replicas.average(jnp.concatenate([pad_to(part, size) for part in parts]))
+
+    def _mean(self, power: int) -> jax.Array:
+        zeros = lambda count: self._replicas.local(
+            jnp.zeros((count, self._block.inputs), self.positions.dtype)
+        )
+        means = [
+            layer.mean(zeros(n), power) for layer, n in zip(self._layers, self._counts, strict=True)
+        ]
+        return self._join(means, self._block.inputs)
+
+    def input_mean(self) -> jax.Array:
+        """Returns ā: (stack, inputs)."""
+        return self._mean(power=1)
+
+    def action(self, vectors: jax.Array) -> jax.Array:
+        """Returns A v without forming A, for vectors of shape (stack, inputs)."""
+        parts = unstack(self._replicas.local(vectors), self._counts)
+        actions = [layer.action(part) for layer, part in zip(self._layers, parts, strict=True)]
+        return self.positions * self._join(actions, self._block.inputs)
+
+    def diagonal(self) -> jax.Array:
+        """Returns the diagonal of A: (stack, inputs)."""
+        return self.positions * self._mean(power=2)
+
+    def _stack_rows(self, parts: Sequence[_Sample]) -> Rows:
+        most = max(part.rows.shape[1] for part in parts)
+        rows = jnp.concatenate([pad_to(part.rows, most, part.rows.shape[2]) for part in parts])
+        scale = np.concatenate([part.scale for part in parts])
+        return Rows(rows * scale, np.concatenate([part.counts for part in parts]), self._replicas)
+
+    def input_rows(self, limit: int | None = None) -> Rows:
+        """Returns A as rows, estimated from about `limit` of them if there are more."""
+        return self._stack_rows([x.input_rows(self._block.inputs, limit) for x in self._layers])
+
+    def output_rows(self, limit: int | None = None) -> Rows:
+        """Returns G as rows, estimated from about `limit` of them if there are more."""
+        return self._stack_rows([x.output_rows(self._block.outputs, limit) for x in self._layers])
+
+    def gram(self) -> jax.Array:
+        """Returns A: (stack, inputs, inputs)."""
+        # One layer at a time, since a convolution's patches are far larger than its input.
+        samples = (layer.input_rows(self._block.inputs, None) for layer in self._layers)
+        return jnp.concatenate([self._stack_rows([sample]).gram() for sample in samples])
+
+    def output_mean(self) -> jax.Array:
+        """Returns z̄, the mean pre-activation with its bias: (stack, outputs)."""
+        return self._join([layer.output_mean() for layer in self._layers], self._block.outputs)
+
+    def output_gradient(self) -> jax.Array:
+        """Returns ḡ, the mean derivative of an example's own loss by z: (stack, outputs)."""
+        sums = [layer.output_gradient() for layer in self._layers]
+        return self._join(sums, self._block.outputs) / self.positions

@@ -1,0 +1,1 @@
+"""What users call around a run: inspection, tuning, warm starts and shardings."""

@@ -1,0 +1,1 @@
+"""The implementation. `transform` holds the optimizer; start there."""

@@ -1,0 +1,1 @@
+"""Packed weights: their storage, their files and their products."""

@@ -1,0 +1,1 @@
+"""Grids, and the rules that fit them to weights."""

@@ -1,0 +1,1 @@
+"""Permutations of units that leave a network's function unchanged."""

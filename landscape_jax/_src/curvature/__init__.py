@@ -1,0 +1,1 @@
+"""Curvature matrices, known by their products with vectors."""

@@ -1,0 +1,1 @@
+"""The loss at every point of a projection."""

@@ -1,0 +1,1 @@
+"""Grids of points in parameter space."""

@@ -1,0 +1,126 @@
+"""Random directions, scaled to the weights that they perturb."""
+
+import fnmatch
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from _lossax.trees import Mask, PyTree, leaf_name, path_parts, resolve_mask, wide_dtype
+from landscape_jax._src.leaves import name_parts, put, weight_indices, zero_direction
+
+Normalization: TypeAlias = Literal["filter", "layer"] | None
+FilterAxes: TypeAlias = Mapping[str, int | Sequence[int]]
+
+# Rank alone is not enough: an attention bias and a stacked norm scale have two axes.
+_NOT_KERNELS = {"bias", "scale", "offset"}
+
+
+def random_direction(
+    key: jax.Array,
+    params: PyTree,
+    *,
+    normalization: Normalization = "filter",
+    mask: Mask | None = None,
+    filter_axes: FilterAxes | None = None,
+) -> PyTree:
+    """Draws a Gaussian direction in which each filter has the norm of the filter that it moves.
+
+    Args:
+        key: A random key.
+        params: The model. Running statistics and leaves that are not floating never move.
+        normalization: `"filter"` for one norm per output unit, `"layer"` for one per leaf, or
+            `None` for a standard normal. A filter of zeros stays where it is.
+        mask: The leaves to move, as in optax. By default these are the kernels, or every leaf of a
+            model that has none. `True` includes biases and scales, each normalized as a whole.
+        filter_axes: Maps glob patterns of leaf names to the axes that make up one filter. Flax's
+            dense, convolution, embedding and attention layers, Equinox's weights and PyTorch's flat
+            `conv1.weight` need none. Stacked layers do:
+            `{"blocks/*/kernel": 1}` for shape (layers, in, out).
+
+    Examples:
+        >>> params = {"kernel": jnp.array([[3.0, 0.0], [4.0, 0.0]]), "bias": jnp.ones(2)}
+        >>> direction = random_direction(jax.random.key(0), params)
+        >>> jnp.linalg.norm(direction["kernel"], axis=0).round(4).tolist()
+        [5.0, 0.0]
+
+    References:
+        Li et al., *Visualizing the Loss Landscape of Neural Nets*, arXiv:1712.09913.
+    """
+    if normalization not in ("filter", "layer", None):
+        raise ValueError(
+            f"`normalization` must be 'filter', 'layer' or None; got {normalization!r}."
+        )
+    paths, leaves = zip(*jax.tree.leaves_with_path(params) or [((), None)], strict=True)
+    weights = weight_indices(params)
+    if mask is None:
+        chosen = [i for i in weights if _is_kernel(paths[i], leaves[i])] or weights
+    else:
+        flags = jax.tree.leaves(resolve_mask(mask, params))
+        chosen = [i for i in weights if flags[i]]
+    if not chosen:
+        raise ValueError("There is nothing to move: `params` and `mask` leave no floating leaf.")
+    given = _match(filter_axes or {}, {i: leaf_name(paths[i]) for i in chosen})
+
+    def draw(i: int) -> jax.Array:
+        axes: tuple[int, ...] | None = None
+        if normalization == "layer":
+            axes = tuple(range(np.ndim(leaves[i])))
+        elif normalization == "filter":
+            axes = _filter_axes(paths[i], leaves[i], given.get(i))
+        return _normalized_noise(key, i, leaves[i], axes)
+
+    return put(zero_direction(params), chosen, [draw(i) for i in chosen])
+
+
+@functools.partial(jax.jit, static_argnames="axes")
+def _normalized_noise(
+    key: jax.Array, index: int, leaf: jax.Array, axes: tuple[int, ...] | None
+) -> jax.Array:
+    leaf = leaf.astype(wide_dtype(leaf))
+    # A flat draw compiles and runs faster; adding zeros gives it the leaf's sharding.
+    noise = jax.random.normal(jax.random.fold_in(key, index), (leaf.size,), leaf.dtype)
+    noise = noise.reshape(leaf.shape) + jnp.zeros_like(leaf)
+    if axes is None:
+        return noise
+    target, norm = (jnp.sqrt(jnp.sum(x**2, axes, keepdims=True)) for x in (leaf, noise))
+    return noise * (target / jnp.where(norm > 0, norm, 1))
+
+
+def _is_kernel(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
+    return np.ndim(leaf) > 1 and _NOT_KERNELS.isdisjoint(name_parts(path)[-1:])
+
+
+def _filter_axes(
+    path: jax.tree_util.KeyPath, leaf: jax.Array, given: int | Sequence[int] | None
+) -> tuple[int, ...]:
+    rank = np.ndim(leaf)
+    if given is not None:
+        return np.lib.array_utils.normalize_axis_tuple(
+            given, rank, f"filter_axes of {leaf_name(path)}"
+        )
+    if not _is_kernel(path, leaf):
+        return tuple(range(rank))
+    # Equinox and PyTorch's flat checkpoints put outputs first.
+    if path[-1:] == (jax.tree_util.GetAttrKey("weight"),) or leaf_name(path).endswith(".weight"):
+        return tuple(range(1, rank))
+    if rank == 3 and path_parts(path)[-2:-1] in (("query",), ("key",), ("value",)):
+        return (0,)
+    return tuple(range(rank - 1))
+
+
+def _match(filter_axes: FilterAxes, names: dict[int, str]) -> dict[int, int | Sequence[int]]:
+    """Returns the axes that the user gave for each leaf; the first matching pattern wins."""
+    given: dict[int, int | Sequence[int]] = {}
+    for pattern, axes in filter_axes.items():
+        matches = [i for i, name in names.items() if fnmatch.fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(
+                f"The pattern {pattern!r} in `filter_axes` matches no moving leaf. Their names "
+                f"look like {next(iter(names.values()))!r}."
+            )
+        given = dict.fromkeys(matches, axes) | given
+    return given

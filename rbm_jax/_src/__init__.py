@@ -1,0 +1,1 @@
+"""The implementation. `model` holds the energy; start there."""

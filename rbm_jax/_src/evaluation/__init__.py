@@ -1,0 +1,1 @@
+"""Likelihoods, and the quality of samples."""

@@ -1,0 +1,1 @@
+"""Units, layers and stacks."""

@@ -1,0 +1,1 @@
+"""Markov chains, and the random draws in them."""

@@ -1,0 +1,1 @@
+"""The contrastive loss, and the loop that minimizes it."""

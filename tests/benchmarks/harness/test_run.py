@@ -1,0 +1,103 @@
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+
+from benchmarks.errors import UsageError
+from benchmarks.harness import storage
+from benchmarks.harness.run import MISSING
+from tests.benchmarks.helpers import PLAN, losses, new_run, small_task
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("fatal", range(8))
+def test_a_run_killed_at_any_write_resumes_to_the_unbroken_result(tmp_path, monkeypatch, fatal):
+    keep = lambda state: state.params["Dense_0"]["kernel"]
+    unbroken = new_run(tmp_path / "unbroken").train("arm", small_task(), PLAN, keep)
+    monkeypatch.setattr(storage, "CHECKPOINT_SECONDS", 0)
+    renames = []
+
+    def dying(rename):
+        # Every write of ours and of Orbax's takes effect by a rename.
+        def wrapped(*args, **kwargs):
+            renames.append(args)
+            if len(renames) > fatal:
+                raise Killed
+            return rename(*args, **kwargs)
+
+        return wrapped
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", dying(os.replace))
+        patch.setattr(os, "rename", dying(os.rename))
+        with pytest.raises(Killed):
+            new_run(tmp_path / "broken").train("arm", small_task(), PLAN, keep)
+    resumed = new_run(tmp_path / "broken").train("arm", small_task(), PLAN, keep)
+    np.testing.assert_array_equal(losses(resumed), losses(unbroken))
+    np.testing.assert_array_equal(resumed.kept, unbroken.kept)
+
+
+def test_an_arm_that_could_not_run_is_tried_again(tmp_path):
+    assert new_run(tmp_path).arm("peer", lambda _: MISSING) is None
+    assert new_run(tmp_path).arm("peer", lambda _: 3) == 3
+
+
+def test_resuming_repeats_no_saved_epoch(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "CHECKPOINT_SECONDS", 0)
+    steps = []
+
+    def probe(state):
+        steps.append(int(state.step))
+        if len(steps) == 4:
+            raise Killed
+        return {"seen": np.full(2, len(steps))}
+
+    plan = dataclasses.replace(PLAN, probe=probe)
+    with pytest.raises(Killed):
+        new_run(tmp_path).train("arm", small_task(), plan)
+    for _ in range(2):  # The second time the arm is finished.
+        result = new_run(tmp_path).train("arm", small_task(), plan)
+    assert steps == [0, 4, 8, 12, 12]
+    assert [row["seen"][0] for row in result.history] == [1, 2, 3, 5]
+
+
+def test_changed_settings_are_refused_by_name(tmp_path):
+    new_run(tmp_path, widths=(1, 2)).arm("arm", lambda _: 1)
+    assert new_run(tmp_path, widths=(1, 2)).arm("arm", lambda _: 2) == 1
+    with pytest.raises(UsageError, match=r"widths is \[1, 2\], not \[1, 3\]"):
+        new_run(tmp_path, widths=(1, 3)).arm("arm", lambda _: 2)
+
+
+def test_changed_data_is_refused_once_there_is_something_to_resume(tmp_path):
+    for content in ("first text", "other text"):
+        (tmp_path / "book.txt").write_text(content)
+        (run := new_run(tmp_path / "out", tmp_path)).text("book")
+    run.arm("arm", lambda _: 1)
+    (tmp_path / "book.txt").write_text("third text")
+    with pytest.raises(UsageError, match="data of book"):
+        new_run(tmp_path / "out", tmp_path).text("book")
+
+
+def test_a_damaged_result_is_named(tmp_path):
+    new_run(tmp_path).arm("arm", lambda _: {"values": np.ones(9)})
+    [path] = tmp_path.glob("state/*.msgpack")
+    path.write_bytes(path.read_bytes()[:-5])
+    with pytest.raises(UsageError, match=f"{path.name} is damaged"):
+        new_run(tmp_path).arm("arm", lambda _: 1)
+
+
+def test_tuning_goes_on_past_a_diverging_arm(tmp_path):
+    run = new_run(tmp_path)
+    grid = [{"learning_rate": rate} for rate in (1e30, 1e-2, 1e-6)]
+    plan, _ = run.tune("arm", small_task(), PLAN, grid, by="batch_loss")
+    assert plan.hyper["learning_rate"] == 1e-2
+    assert [arm["diverged"] for arm in run.report.arms.values()] == [True, False, False]
+
+
+def test_tuning_on_the_test_split_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="not by 'test_loss'"):
+        new_run(tmp_path).tune("arm", small_task(), PLAN, [{}], by="test_loss")
