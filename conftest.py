@@ -10,8 +10,6 @@ import pytest
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The references are exact, so a GPU must not multiply in TensorFloat-32.
-jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "quick",
