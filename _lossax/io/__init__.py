@@ -1,1 +1,1 @@
-"""Files and checkpoints."""
+"""Storage: paths and atomic writes, checked tensor files, checkpoints, and safe resuming."""
