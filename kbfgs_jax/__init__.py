@@ -1,10 +1,10 @@
 """Kronecker-factored BFGS for any model, as optax transformations."""
 
+from _lossax.model import Layout
 from kbfgs_jax._src.alias import kbfgs, scale_by_kbfgs
 from kbfgs_jax._src.papers.goldfarb_2020 import kbfgs_2020
 from kbfgs_jax._src.papers.ren_2021 import kbfgs_2021
 from kbfgs_jax._src.statistics.passes import differentiate
-from kbfgs_jax._src.statistics.slots import Layout
 from kbfgs_jax._src.tools.describe import Description, Treatment, describe, find_layouts
 from kbfgs_jax._src.tools.factor_shardings import factor_shardings
 from kbfgs_jax._src.tools.tuning import Trial, Tuning, tune

@@ -8,24 +8,15 @@ function closes over become ordinary arguments.
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from _lossax import jaxpr
-from _lossax.jaxpr import Atom, Equation, Program, Var
+from _lossax.jaxpr.program import Equation, Program, Var, as_program
 from _lossax.sharding import to_numpy
 from _lossax.trees import PyTree
-
-ELEMENTWISE = {
-    "abs", "add", "add_any", "and", "clamp", "convert_element_type", "copy", "cos", "div", "eq",
-    "erf", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "integer_pow", "is_finite", "le",
-    "log", "log1p", "logistic", "lt", "max", "min", "mul", "name", "ne", "neg", "not", "or", "pow",
-    "round", "rsqrt", "select_n", "sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh",
-}  # fmt: skip
-REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"}
-POOLS = {"reduce_window_sum", "reduce_window_max", "reduce_window_min"}
 
 
 class Traced:
@@ -68,33 +59,10 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
     Inner calls are inlined, which drops custom derivatives: differentiate before tracing.
     """
     nested, shapes = jaxpr.trace(fn, *args)
-    flat, _ = jaxpr.trace(lambda *xs: jaxpr.run(nested, xs, _inline), *jax.tree.leaves(args))
-    eqns = needed_for(flat.outvars, flat.eqns)
+    flat, _ = jaxpr.trace(lambda *xs: jaxpr.run(nested, xs, jaxpr.inline), *jax.tree.leaves(args))
+    eqns = jaxpr.needed_for(flat.outvars, flat.eqns)
     program = Program([*flat.consts, *flat.invars], eqns, flat.outvars, {})
     return Traced(program, shapes), list(flat.consts.values())
-
-
-def variables(atoms: Iterable[Atom]) -> list[Any]:
-    """Returns the operands that are not literals."""
-    return [atom for atom in atoms if not jaxpr.is_literal(atom)]
-
-
-def needed_for(results: Iterable[Atom], eqns: Sequence[Equation]) -> list[Equation]:
-    """Returns, in order, the equations that have an effect or contribute to `results`."""
-    live, kept = set(variables(results)), []
-    for eqn in reversed(eqns):
-        if eqn.effects or live.intersection(eqn.outvars):
-            live.update(variables(eqn.invars))
-            kept.append(eqn)
-    return kept[::-1]
-
-
-def all_equations(eqns: Iterable[Equation]) -> Iterator[Equation]:
-    """Yields each equation, and those inside loops and branches."""
-    for eqn in eqns:
-        yield eqn
-        for value in jax.tree.leaves(list(eqn.params.values())):
-            yield from all_equations(getattr(value, "eqns", ()))
 
 
 def digest(tree: PyTree) -> str:
@@ -104,11 +72,6 @@ def digest(tree: PyTree) -> str:
         hasher.update(f"{array.dtype}{array.shape}".encode())
         hasher.update(array.tobytes())
     return hasher.hexdigest()
-
-
-def _inline(eqn: Equation, operands: list[Any]) -> list[Any]:
-    body = jaxpr.call_body(eqn)
-    return jaxpr.bind(eqn, operands) if body is None else jaxpr.run(body, operands, _inline)
 
 
 def _structure(program: Program) -> tuple[Any, ...]:
@@ -136,5 +99,5 @@ def _structure(program: Program) -> tuple[Any, ...]:
 
 def _parameter(value: Any) -> Any:
     if hasattr(value, "eqns"):
-        return _structure(jaxpr.as_program(value))
+        return _structure(as_program(value))
     return tuple(map(_parameter, value)) if isinstance(value, tuple | list) else value

@@ -21,7 +21,7 @@ _CONVOLUTION_OPTIONS = (
 
 
 @dataclasses.dataclass(eq=False)
-class Site:
+class LayerCall:
     """One product with a kernel. Its result has the axes (groups, outputs), and rows."""
 
     number: int  # Sites count up in the order of evaluation.
@@ -51,24 +51,24 @@ class Site:
         return math.prod(self.result.shape[axis] for axis in self.row_axes[1:])
 
 
-class Use(NamedTuple):
-    """The flat indices of a leaf's entries in the kernel at one site; NaN for other entries."""
+class KernelUse(NamedTuple):
+    """The flat indices of a leaf's entries in the kernel at one call; NaN for other entries."""
 
-    site: Site
+    call: LayerCall
     inputs: np.ndarray  # (*loops, groups, inputs), along one output. Shared loops have length 1.
     outputs: np.ndarray  # (*loops, groups, outputs), along one input.
 
 
-# What a variable is a view of: leaves by their number, and the results of sites.
-Origins: TypeAlias = list[tuple[int | Site, View]]
+# What a variable is a view of: leaves by their number, and the results of calls.
+Origins: TypeAlias = list[tuple[int | LayerCall, View]]
 
 
 def is_kernel(found: Origins) -> bool:
-    """Whether an array holds just parameters, each once, unlike data that they were joined to."""
+    """Whether an array holds just parameters, neither broadcast nor joined to data."""
     if not found or not all(isinstance(origin, int) for origin, _ in found):
         return False
     size = math.prod(map(len, found[0][1].axes))
-    return sum(views.count_distinct(view) for _, view in found) == size
+    return sum(views.count_distinct(view) for _, view in found) >= size
 
 
 class _Form(NamedTuple):
@@ -129,10 +129,10 @@ _FORMS: dict[str, Callable[[Equation, int], _Form | None]] = {
 }
 
 
-def find_site(
+def find_call(
     eqn: Equation, kernels: Sequence[list[Any]], loops: tuple[int, ...], number: int
-) -> tuple[Site, list[tuple[int, Use]]] | None:
-    """Returns the site and its uses, if the equation is a product of a kernel and data."""
+) -> tuple[LayerCall, list[tuple[int, KernelUse]]] | None:
+    """Returns the call and its uses, if the equation is a product of a kernel and data."""
     operands = [operand for operand, found in enumerate(kernels) if found]
     if eqn.primitive.name == "dot_general" and len(operands) == 2:
         # A learned state, token or query is part of the data. In doubt, the kernel is on the right.
@@ -148,17 +148,19 @@ def find_site(
     form = _FORMS[eqn.primitive.name](eqn, kernel)
     if form is None or not is_floating(result) or 0 in (*loops, *result.shape):
         return None
-    site = Site(number, form.product, 1 - kernel, tuple(form.kept_axes), result, loops)
-    uses = [(leaf, _use(site, form, view)) for leaf, view in kernels[kernel]]
+    call = LayerCall(number, form.product, 1 - kernel, tuple(form.kept_axes), result, loops)
+    uses = [(leaf, _use(call, form, view)) for leaf, view in kernels[kernel]]
     found = [(leaf, use) for leaf, use in uses if use is not None]
-    return (site, found) if len(found) == len(uses) else None
+    return (call, found) if len(found) == len(uses) else None
 
 
-def _use(site: Site, form: _Form, view: View) -> Use | None:
+def _use(call: LayerCall, form: _Form, view: View) -> KernelUse | None:
     groups, inputs, outputs = map(view.select, (form.group_axes, form.input_axes, form.output_axes))
     shape = len(groups) * form.split, len(outputs) // form.split
     if (split := views.reshape(view._replace(axes=(groups, outputs)), shape)) is None:
         return None
     groups, outputs = split.axes
     along = lambda offsets: split.origin + views.outer_sum([*view.loops, groups, offsets])
-    return Use(site, along(inputs) + views.first(outputs), along(outputs) + views.first(inputs))
+    return KernelUse(
+        call, along(inputs) + views.first(outputs), along(outputs) + views.first(inputs)
+    )

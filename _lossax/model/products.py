@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-EXACT = lax.Precision.HIGHEST
+EXACT = lax.Precision.HIGHEST  # Accelerators would round to TensorFloat-32 or bfloat16.
 
 
 class Dense(NamedTuple):

@@ -1,172 +1,212 @@
-"""Finds the layers in a loss function.
+"""Finds the layer calls in a function of the parameters.
 
-`Trace` follows each parameter through the traced loss, to the products that use it as a kernel
+`Trace` follows each leaf through the traced function, to the products that use it as a kernel
 and the sums that use it as a bias.
 """
 
+import enum
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from _lossax import jaxpr
-from _lossax.jaxpr import Equation, Program
+from _lossax.jaxpr import Equation, Program, Trait
 from _lossax.model import views
-from _lossax.model.calls import Origins, Site, Use, find_site, is_kernel
-from _lossax.model.capture import Plan, Tap, listen_in
+from _lossax.model.calls import KernelUse, LayerCall, Origins, find_call, is_kernel
 from _lossax.model.views import View
-from _lossax.trees import is_floating
+from _lossax.trees import PyTree, is_floating
 
-_KEEP_ENTRIES = {
-    "convert_element_type", "copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"
-}  # fmt: skip
 _MOST_TERMS = 8  # Of a sum that a bias may end. A residual stream would otherwise collect them all.
-# The origins of a variable that no gradient links to the parameters, told apart by identity.
-_FIXED: Origins = []
+
+
+class Body(NamedTuple):
+    """A program, with its layer calls and the inner bodies that have some, by equation `id`."""
+
+    program: Program
+    steps: dict[int, "LayerCall | Body"]
+
+
+class _Source(enum.IntEnum):
+    CONSTANT = enum.auto()  # No gradient links it to the leaves.
+    WEIGHTS = enum.auto()  # Computed from leaves, but by no layer: a kernel's norm, or LoRA's A B.
+    ACTIVATIONS = enum.auto()
+
+
+class _Value(NamedTuple):
+    """What is known of a variable."""
+
+    source: _Source
+    origins: Origins
+
+
+_CONSTANT = _Value(_Source.CONSTANT, [])
 
 
 class Trace:
-    """A function from a list of floating leaves to the loss and other results, traced.
+    """A function of a list of leaves, traced. Leaves go by their place in that list.
 
     Attributes:
         uses: For each leaf, the products that use it as a kernel.
-        readers: For each leaf, the names of the other operations that read it.
+        entrywise: For each leaf, the sums and products that apply it to another array's entries.
+        readers: For each leaf, the names of the operations that read it, other than as a kernel.
         hidden: For each leaf that enters control flow which cannot be opened, that flow's name.
         merges: Whether XLA can merge an evaluation with the user's own at the same parameters.
-        loss_type: The loss's shape, dtype and sharding.
-        mesh: The abstract mesh of the loss, which may be empty.
+        body: The program.
+        shapes: The shapes and dtypes of the function's results, as a tree.
     """
 
-    def __init__(self, fn: Callable[[list[jax.Array]], tuple], leaves: Sequence[jax.Array]):
-        self._program, results = jaxpr.trace(fn, list(leaves))
-        self._results: Any = jax.tree.structure(results)
-        value = results[0] if isinstance(results, tuple | list) and len(results) == 2 else None
-        if getattr(value, "shape", None) != () or not is_floating(value):
-            raise TypeError(
-                f"The loss must be a floating scalar; got {value}. If it comes with other results, "
-                "pass `value_fn=lambda p: loss(p)[0]`, or `has_aux=True` to `differentiate`."
-            )
-        self.uses: list[list[Use]] = [[] for _ in leaves]
+    def __init__(self, fn: Callable[[list[jax.Array]], PyTree], leaves: Sequence[Any]):
+        program, self.shapes = jaxpr.trace(fn, list(leaves))
+        self.uses: list[list[KernelUse]] = [[] for _ in leaves]
+        self.entrywise: list[list[tuple[str, View]]] = [[] for _ in leaves]
         self.readers: list[set[str]] = [set() for _ in leaves]
         self.hidden: dict[int, str] = {}
         self.merges = True
         self._numbers = itertools.count()
-        self.loss_type = jaxpr.aval(self._program.outvars[0])
-        self.mesh = self.loss_type.sharding.mesh
-        origins: list[Origins] = [
-            [(number, views.whole(leaf.shape))] if leaf.size else []
+        values = [
+            _Value(_Source.WEIGHTS, [(number, views.whole(leaf.shape))])
+            if leaf.size and is_floating(leaf)
+            else _CONSTANT
             for number, leaf in enumerate(leaves)
         ]
-        self._plan, _ = self._walk(self._program, origins, loops=())
+        self.body, _ = self._walk(program, values, loops=())
 
-    def run(
-        self, leaves: Sequence[jax.Array], nudges: dict[Site, jax.Array]
-    ) -> tuple[tuple, dict[Site, Tap]]:
-        """Returns the results and the taps. A nudge is zeros for every turn of a site's loops."""
-        numbered = {site.number: nudge for site, nudge in nudges.items()}
-        results, taps = listen_in(self._program, self._plan, leaves, numbered)
-        return self._results.unflatten(results), {site: taps[site.number] for site in nudges}
+    @property
+    def loss_type(self) -> Any:
+        """The first result's shape, dtype and sharding."""
+        return jaxpr.aval(self.body.program.outvars[0])
+
+    @property
+    def mesh(self) -> jax.sharding.AbstractMesh:
+        """The mesh of the first result, which may be empty."""
+        return self.loss_type.sharding.mesh
 
     def _walk(
-        self, program: Program, operands: Sequence[Origins], loops: tuple[int, ...]
-    ) -> tuple[Plan, list[Origins]]:
-        known = dict(zip(program.invars, operands, strict=True))
-        look_up = lambda atom: _FIXED if jaxpr.is_literal(atom) else known.get(atom, _FIXED)
-        plan: Plan = {}
-        for eqn in program.eqns:
-            origins = [look_up(atom) for atom in eqn.invars]
-            if eqn.primitive.name == "stop_gradient" or all(found is _FIXED for found in origins):
-                continue
-            step, results = self._step(eqn, origins, loops) if any(origins) else (None, [])
-            known.update(
-                {var: [] for var in eqn.outvars} | dict(zip(eqn.outvars, results, strict=False))
-            )
-            if step:
-                plan[id(eqn)] = step
-        return plan, [look_up(atom) for atom in program.outvars]
+        self, program: Program, operands: Sequence[_Value], loops: tuple[int, ...]
+    ) -> tuple[Body, list[_Value]]:
+        body = Body(program, {})
+
+        def rule(eqn: Equation, values: list[_Value]) -> list[_Value]:
+            source = max((value.source for value in values), default=_Source.CONSTANT)
+            if eqn.primitive.name == "stop_gradient":
+                return [_CONSTANT]
+            step, results = None, None
+            if any(value.origins for value in values):
+                step, results = self._step(eqn, values, source, loops)
+            if isinstance(step, LayerCall) or (step is not None and step.steps):
+                body.steps[id(eqn)] = step
+            return results or [_Value(source, [])] * len(eqn.outvars)
+
+        return body, jaxpr.run(program, operands, rule, lambda _: _CONSTANT)
 
     def _step(
-        self, eqn: Equation, origins: list[Origins], loops: tuple[int, ...]
-    ) -> tuple[Site | Plan | None, list[Origins]]:
-        """Returns how to listen in on an equation, and the origins of its results."""
-        name = eqn.primitive.name
+        self, eqn: Equation, values: list[_Value], source: _Source, loops: tuple[int, ...]
+    ) -> tuple[LayerCall | Body | None, list[_Value] | None]:
+        """Returns what `capture` must enter at an equation, and what is known of its results."""
+        name, origins = eqn.primitive.name, [value.origins for value in values]
         if name == "scan":
-            return self._open_scan(eqn, origins, loops), []
-        if (body := jaxpr.call_body(eqn)) is not None and _can_open(eqn, body):
-            plan, results = self._walk(body, origins, loops)
-            self.merges &= not plan or name == "jit"
-            return plan, results
-        if name == "add" and (shifted := _shifted(eqn, origins)):
-            return None, [shifted]
-        if name == "add":
-            return None, [self._add(eqn, origins)]
+            unknown = _Value(_Source.ACTIVATIONS, [])
+            return self._open_scan(eqn, values, loops), [unknown] * len(eqn.outvars)
+        if (program := jaxpr.call_body(eqn)) is not None and _can_open(eqn, program):
+            body, results = self._walk(program, values, loops)
+            self.merges &= not body.steps or name == "jit"
+            return body, results
+        if name in ("add", "sub", "mul", "div"):
+            return None, [_Value(source, self._arithmetic(eqn, values))]
         if (moved := _rearrange(eqn, origins)) is not None:
-            return None, moved
-        kernels = [[(o, view) for o, view in found if isinstance(o, int)] for found in origins]
-        site, uses = find_site(eqn, kernels, loops, next(self._numbers)) or (None, [])
+            return None, [_Value(source, found) for found in moved]
+        kernels = [_leaves(found) for found in origins]
+        call, uses = find_call(eqn, kernels, loops, next(self._numbers)) or (None, [])
         for leaf, use in uses:
             self.uses[leaf].append(use)
-        for leaf, _ in kernels[site.data_operand] if site else itertools.chain(*kernels):
+        for leaf, _ in kernels[call.data_operand] if call else itertools.chain(*kernels):
             self.readers[leaf].add(name)
-            if jaxpr.has_body(eqn):
-                self.hidden[leaf] = f"`{name}`"
-        if site:
-            result = views.whole(site.kept_shape, len(loops))
-            return site, [[(site, views.broadcast(result, site.result.shape, site.kept_axes))]]
-        return None, []
+            if jaxpr.bodies(eqn):
+                self.hidden[leaf] = "a custom derivative" if program else f"`{name}`"
+        if call is None:
+            return None, None
+        result = views.whole(call.kept_shape, len(loops))
+        result = views.broadcast(result, call.result.shape, call.kept_axes)
+        source = source if is_kernel(origins[call.data_operand]) else _Source.ACTIVATIONS
+        return call, [_Value(source, [(call, result)])]
 
-    def _open_scan(self, eqn: Equation, origins: list[Origins], loops: tuple[int, ...]) -> Plan:
-        body, constants, carries = jaxpr.scan_body(eqn)
-        inside: list[Origins] = []
-        for position, found in enumerate(origins):
+    def _open_scan(self, eqn: Equation, values: list[_Value], loops: tuple[int, ...]) -> Body:
+        program, constants, carries = jaxpr.scan_body(eqn)
+        inside = []
+        for position, (source, found) in enumerate(values):
             if constants <= position < constants + carries:
                 # A carry changes as the loop runs, so from here on it is no view of anything.
-                self.hidden |= {o: "a scan's carry" for o, _ in found if isinstance(o, int)}
-                found = []
-            inside.append([(o, views.enter_loop(v, position >= constants)) for o, v in found])
-        plan, _ = self._walk(body, inside, (*loops, eqn.params["length"]))
-        self.merges &= not plan
-        return plan
+                self.hidden |= {leaf: "a scan's carry" for leaf, _ in _leaves(found)}
+                source, found = _Source.ACTIVATIONS, []
+            scanned = position >= constants
+            inside.append(_Value(source, [(o, views.enter_loop(v, scanned)) for o, v in found]))
+        body, _ = self._walk(program, inside, (*loops, eqn.params["length"]))
+        self.merges &= not body.steps
+        return body
 
-    def _add(self, eqn: Equation, origins: list[Origins]) -> Origins:
-        """Notes each leaf that is added to a site's result, and passes on results that lack one."""
-        shape = jaxpr.aval(eqn.outvars[0]).shape
-        left, right = (
-            [(o, views.broadcast(view, shape, range(len(view.axes)))) for o, view in found]
-            for found in origins
-        )
-        for (site, result), (leaf, bias) in [
-            *itertools.product(left, right), *itertools.product(right, left)
-        ]:  # fmt: skip
-            if isinstance(site, Site) and isinstance(leaf, int):
-                indices = views.pair_up(result, bias, math.prod(site.kept_shape))
-                if indices is not None:
-                    site.biases[leaf] = indices
-        for leaf, _ in left + right:
-            if isinstance(leaf, int):
-                self.readers[leaf].add("add")
-        waiting = [(o, view) for o, view in left + right if isinstance(o, Site) and not o.biases]
+    def _arithmetic(self, eqn: Equation, values: list[_Value]) -> Origins:
+        """Notes biases and scales, and passes on kernels and the results that still lack a bias."""
+        name, shape = eqn.primitive.name, jaxpr.aval(eqn.outvars[0]).shape
+        left, right = operands = [
+            [(o, views.broadcast(view, shape, range(len(view.axes)))) for o, view in value.origins]
+            for value in values
+        ]
+        if name == "add":
+            _note_biases(left, right)
+        square = eqn.invars[0] is eqn.invars[1]
+        kernels: Origins = []
+        for side, found in enumerate(operands):
+            if not square and _stays_kernel(eqn, values, side):
+                # In `w - mean * w` the leaf counts once, or a chain of such steps would double it.
+                kernels += [(o, view) for o, view in found if o not in dict(kernels)]
+                continue
+            for leaf, view in _leaves(found):
+                self.readers[leaf].add(name)
+                if not square and name != "div":
+                    self.entrywise[leaf].append((name, view))
+        if kernels or name != "add":
+            return kernels
+        waiting = [(o, v) for o, v in left + right if isinstance(o, LayerCall) and not o.biases]
         return [*sorted(waiting, key=lambda found: found[0].number)[-_MOST_TERMS:]]
 
 
-def _shifted(eqn: Equation, origins: list[Origins]) -> Origins:
-    """A kernel plus a constant is still that kernel, as in a straight-through estimator."""
-    for ours, other in itertools.permutations((0, 1)):
-        whole = jaxpr.aval(eqn.invars[ours]).shape == jaxpr.aval(eqn.outvars[0]).shape
-        if origins[other] is _FIXED and whole and is_kernel(origins[ours]):
-            return origins[ours]
-    return []
+def _leaves(found: Origins) -> list[tuple[int, View]]:
+    return [(origin, view) for origin, view in found if isinstance(origin, int)]
+
+
+def _stays_kernel(eqn: Equation, values: list[_Value], side: int) -> bool:
+    """A kernel that is shifted, scaled or masked is still that kernel.
+
+    This covers a straight-through estimator, weight normalization and merged LoRA.
+    """
+    ours, other = (jaxpr.aval(eqn.invars[i]).shape for i in (side, 1 - side))
+    whole = ours == jaxpr.aval(eqn.outvars[0]).shape and is_kernel(values[side].origins)
+    # A scalar that a layer computed may be the kernel's spectral norm.
+    apart = values[1 - side].source != _Source.ACTIVATIONS or math.prod(other) == 1 < math.prod(
+        ours
+    )
+    return whole and apart and (eqn.primitive.name, side) != ("div", 1)
+
+
+def _note_biases(left: Origins, right: Origins) -> None:
+    """Records on each call the leaves that are added to its result, one entry for each output."""
+    for (call, result), (leaf, bias) in [
+        *itertools.product(left, right), *itertools.product(right, left)
+    ]:  # fmt: skip
+        if isinstance(call, LayerCall) and isinstance(leaf, int):
+            indices = views.pair_up(result, bias, math.prod(call.kept_shape))
+            if indices is not None:
+                call.biases[leaf] = indices
 
 
 def _can_open(eqn: Equation, body: Program) -> bool:
     """A custom derivative may exist because its body has none, as in a fixed-point loop."""
-    if not jaxpr.has_custom_derivative(eqn):
-        return True
-    opaque = ("while", "pallas_call", "pure_callback", "ffi_call")
-    return not any(name in opaque for name in jaxpr.primitive_names(body))
+    inside = jaxpr.all_equations(body.eqns) if jaxpr.has_custom_derivative(eqn) else ()
+    return not any(jaxpr.has(inner, Trait.OPAQUE) for inner in inside)
 
 
 def _rearrange(eqn: Equation, origins: list[Origins]) -> list[Origins] | None:
@@ -184,7 +224,7 @@ def _rearrange(eqn: Equation, origins: list[Origins]) -> list[Origins] | None:
         return list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
     match name:
-        case _ if name in _KEEP_ENTRIES:
+        case _ if jaxpr.has(eqn, Trait.COPY):
             return origins
         case "transpose":
             return [moved(views.transpose, options["permutation"])]

@@ -11,15 +11,16 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from _lossax import checks
-from _lossax.trees import Mask, PyTree, path_parts, wide_dtype
+from _lossax.model import Role
+from _lossax.replicas import AxisName
+from _lossax.trees import Mask, PyTree, wide_dtype
 from kbfgs_jax._src import curvature as _curvature
 from kbfgs_jax._src import step_size
 from kbfgs_jax._src.curvature import Curvature
 from kbfgs_jax._src.linalg.bfgs import divide
 from kbfgs_jax._src.linalg.factors import precondition
 from kbfgs_jax._src.statistics.network import Network, Scope
-from kbfgs_jax._src.statistics.sharding import AxisName
-from kbfgs_jax._src.statistics.slots import Layouts, looks_like_kernel
+from kbfgs_jax._src.statistics.slots import Layouts
 from kbfgs_jax._src.step_size import Budget
 from kbfgs_jax._src.transform import KBFGSState, Recipe, tally, transformation, when
 
@@ -87,13 +88,14 @@ def _direction(
         tracked[name] = Curvature(inputs, outputs, peaks)
         slopes.append(jnp.sum(directions[name] * block))
 
-    def unless_factored(path: jax.tree_util.KeyPath, leaf: jax.Array, factored: bool) -> jax.Array:
+    def unless_factored(role: Role, leaf: jax.Array, factored: bool) -> jax.Array:
         if not factored:
-            leaf, slope = _fallback(leaf, looks_like_kernel(path_parts(path), leaf.shape))
+            leaf, slope = _fallback(leaf, role == Role.KERNEL)
             slopes.append(slope)
         return leaf
 
-    others = jax.tree.map_with_path(unless_factored, ahead, network.factored)
+    roles = jax.tree.unflatten(jax.tree.structure(ahead), network.roles)
+    others = jax.tree.map(unless_factored, roles, ahead, network.factored)
     return network.from_blocks(directions, others), jnp.sum(jnp.array(slopes)), tracked
 
 

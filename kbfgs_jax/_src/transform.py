@@ -10,12 +10,12 @@ import optax
 from jax import lax
 
 from _lossax import checks
-from _lossax.trees import PyTree, wide_dtype
+from _lossax.trees import PyTree, fill, floating, wide_dtype
 from kbfgs_jax._src.linalg.factors import all_finite, choose
 from kbfgs_jax._src.statistics import sharding
 from kbfgs_jax._src.statistics.moments import Probe
 from kbfgs_jax._src.statistics.network import Network, Reservation, Scope
-from kbfgs_jax._src.statistics.passes import ValueFn, fill, floating
+from kbfgs_jax._src.statistics.passes import ValueFn
 from kbfgs_jax._src.statistics.slots import BlockShape
 from kbfgs_jax._src.tools import treatments
 

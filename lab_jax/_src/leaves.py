@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
-from _lossax.trees import PyTree, path_parts
+from _lossax.trees import PyTree, is_box, map_with_paths, paths
 
 Name: TypeAlias = tuple[str, ...]
 
@@ -22,16 +22,14 @@ def label(name: Name) -> str:
 
 def by_name(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Name, Any]:
     """Returns the leaves of a tree under their names."""
-    return {path_parts(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+    return dict(zip(paths(tree, is_leaf), jax.tree.leaves(tree, is_leaf), strict=True))
 
 
 def replace(
     tree: PyTree, values: Mapping[Name, Any], is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
     """Returns the tree with the named leaves exchanged."""
-    return jax.tree.map_with_path(
-        lambda path, leaf: values.get(path_parts(path), leaf), tree, is_leaf=is_leaf
-    )
+    return map_with_paths(values.get, tree, is_leaf=is_leaf)
 
 
 def mirror(params: PyTree, values: Mapping[Name, Any], *, keep_boxes: bool = True) -> PyTree:
@@ -39,17 +37,13 @@ def mirror(params: PyTree, values: Mapping[Name, Any], *, keep_boxes: bool = Tru
 
     A Flax box carries its parameter's sharding, so it suits only values of that shape.
     """
-    paths = [path for path, _ in jax.tree.leaves_with_path(params)]
-    nodes = {path[: len(path_parts(path))] for path in paths}  # A box, or else the leaf itself.
 
-    def fill(path: jax.tree_util.KeyPath, node: Any) -> Any:
-        if (name := path_parts(path)) not in values:
+    def fill(name: Name, node: Any) -> Any:
+        if name not in values:
             return optax.MaskedNode()
         return jax.tree.map(lambda _: values[name], node) if keep_boxes else values[name]
 
-    return jax.tree.map_with_path(
-        fill, params, is_leaf=lambda path, _: path in nodes, is_leaf_takes_path=True
-    )
+    return map_with_paths(fill, params, is_leaf=is_box)
 
 
 def find(state: PyTree, kind: Any) -> list[Any]:

@@ -6,28 +6,26 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from _lossax.trees import Mask, PyTree, is_floating, path_parts, resolve_mask
+from _lossax import model
+from _lossax.trees import Mask, PyTree, is_floating, resolve_mask
 from lab_jax._src.leaves import Name, by_name, label
 from lab_jax._src.quantizers.rules import Quantizer
 
 Quantizers: TypeAlias = Quantizer | PyTree | Callable[[PyTree], PyTree]
 
-_STAY_FLOAT = ("bias", "scale", "embedding")
-
 
 def default_mask(params: PyTree) -> PyTree:
-    """Selects floating leaves of two or more axes not named `bias`, `scale` or `embedding`.
+    """Selects the real kernels: no bias, normalization scale, embedding or running statistic.
 
     Examples:
         >>> default_mask({"kernel": jnp.ones((2, 3)), "bias": jnp.ones((4, 3)), "b": jnp.ones(3)})
         {'b': False, 'bias': False, 'kernel': True}
     """
-
-    def selected(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-        exempt = any(part in _STAY_FLOAT for part in path_parts(path)[-1:])
-        return is_floating(leaf) and jnp.ndim(leaf) >= 2 and leaf.size > 0 and not exempt
-
-    return jax.tree.map_with_path(selected, params)
+    leaves, structure = jax.tree.flatten(params)
+    kernels = (leaf.role == model.Role.KERNEL for leaf in model.read(params))
+    return jax.tree.unflatten(
+        structure, [k and is_floating(x) for k, x in zip(kernels, leaves, strict=True)]
+    )
 
 
 def select(mask: Mask | None, params: PyTree) -> list[Name]:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from _lossax import model
 from _lossax.sharding import to_numpy
-from _lossax.trees import PyTree, is_floating, path_parts, wide_dtype
+from _lossax.trees import PyTree, is_floating, wide_dtype
 
-_STATISTICS = {"mean": "var", "running_mean": "running_var"}
 _PIECE = 2**16  # Entries of a leaf that are widened to float64 at a time.
 
 
@@ -20,35 +20,9 @@ def is_real(leaf: Any) -> bool:
     return isinstance(leaf, float) or (hasattr(leaf, "dtype") and is_floating(leaf))
 
 
-def name_parts(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
-    """Returns a leaf's name in parts, also where a PyTorch checkpoint joins them by dots."""
-    return tuple(piece for part in path_parts(path) for piece in part.split("."))
-
-
-def statistic_pairs(tree: PyTree) -> list[tuple[int, int]]:
-    """Returns the leaf indices of each batch-norm layer's running mean and variance.
-
-    A model may well have trained parameters called `mean` and `var`. So a pair counts only in
-    Linen's `batch_stats`, in NNX's `BatchStat` variables, or beside a `scale` or `bias`.
-    """
-    index = {name_parts(path): i for i, (path, _) in enumerate(jax.tree.leaves_with_path(tree))}
-    is_variable = lambda node: type(node).__name__ == "BatchStat"
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_variable)
-    variables = {name_parts(path) for path, node in nodes if is_variable(node)}
-    pairs = []
-    for parts, i in index.items():
-        layer = parts[:-1]
-        if not parts or (variance := (*layer, _STATISTICS.get(parts[-1], ""))) not in index:
-            continue
-        affine = (*layer, "scale") in index or (*layer, "bias") in index
-        if "batch_stats" in layer or parts in variables or affine:
-            pairs.append((i, index[variance]))
-    return pairs
-
-
 def weight_indices(tree: PyTree) -> list[int]:
     """Returns the indices of the floating leaves that are not running statistics."""
-    statistics = {i for pair in statistic_pairs(tree) for i in pair}
+    statistics = {i for i, leaf in enumerate(model.read(tree)) if leaf.role == model.Role.STATISTIC}
     leaves = jax.tree.leaves(tree)
     return [i for i, leaf in enumerate(leaves) if is_real(leaf) and i not in statistics]
 

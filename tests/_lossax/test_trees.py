@@ -1,4 +1,7 @@
+from typing import NamedTuple
+
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
@@ -17,6 +20,17 @@ def test_nnx_variables_and_their_arrays_have_one_name():
     state = nnx.state(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
     for tree in (state, nnx.to_pure_dict(state)):
         assert [name for name, _ in named_leaves(tree)] == ["bias", "kernel"]
+
+
+def test_only_a_flax_box_loses_the_name_value():
+    class Head(NamedTuple):
+        query: object
+        value: object
+
+    tree = {"head": Head(nn.Partitioned(1.0, ()), 2.0), "boxed": Head(3.0, nnx.Param(4.0))}
+    names = ["boxed/query", "boxed/value", "head/query", "head/value"]
+    assert [name for name, _ in named_leaves(tree)] == names
+    assert resolve_mask(Head(False, True), Head(1.0, 2.0)) == (False, True)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
 import optax
 
 import kbfgs_jax
-from _lossax.trees import leaf_name
+from _lossax.trees import leaf_name, map_with_paths
 
 from ...errors import UsageError
 from ...harness import plots
@@ -27,7 +26,7 @@ def damped(dampings: Iterable[float], ratios: Sequence[float]) -> tuple[dict[str
 
 def untuned(left_out: Callable[[str], bool] = lambda name: False) -> Entrant:
     """`kbfgs` at its defaults, with no factors for the leaves whose names are `left_out`."""
-    mask = lambda params: jax.tree.map_with_path(lambda p, _: not left_out(leaf_name(p)), params)
+    mask = lambda params: map_with_paths(lambda p, _: not left_out(leaf_name(p)), params)
     setting = {"learning_rate": _optimizers.DEFAULTS["learning_rate"]}
     return Entrant(lambda rate: kbfgs_jax.kbfgs(rate, mask=mask), (setting,))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 import kbfgs_jax
-from _lossax.trees import path_parts
+from _lossax import model
 
 DEFAULTS = {
     name: inspect.signature(kbfgs_jax.kbfgs).parameters[name].default
@@ -57,18 +57,16 @@ def muon(learning_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
     """
 
     def layouts(params: optax.Params) -> Any:
-        named = [(path_parts(path), leaf) for path, leaf in jax.tree.leaves_with_path(params)]
-        vocabulary = next((leaf.shape[0] for path, leaf in named if path[-1] == "embedding"), None)
+        leaves = model.read(params)
+        vocabulary = next((x.shape[0] for x in leaves if x.role == model.Role.EMBEDDING), None)
 
-        def axes(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-            *_, layer, name = path_parts(path)
-            if name != "kernel" or leaf.shape[-1] == vocabulary:
+        def axes(leaf: model.Leaf) -> Any:
+            if leaf.role != model.Role.KERNEL or leaf.shape[-1] == vocabulary:
                 return None
-            inputs = 1 if layer in ("query", "key", "value") else leaf.ndim - 1
-            every = tuple(range(leaf.ndim))
-            return optax.contrib.MuonDimensionNumbers(every[:inputs], every[inputs:])
+            layout = leaf.layouts[0]
+            return optax.contrib.MuonDimensionNumbers(layout.input_axes, layout.output_axes)
 
-        return jax.tree.map_with_path(axes, params)
+        return jax.tree.unflatten(jax.tree.structure(params), map(axes, leaves))
 
     return optax.contrib.muon(learning_rate, muon_weight_dimension_numbers=layouts)
 

@@ -8,13 +8,13 @@ import optax
 from jax.typing import ArrayLike
 
 from _lossax import checks
+from _lossax.replicas import AxisName
 from _lossax.trees import Mask, PyTree
 from kbfgs_jax._src.linalg import bfgs
 from kbfgs_jax._src.linalg.factors import Dense, Diagonal, Limited
 from kbfgs_jax._src.papers import common
 from kbfgs_jax._src.statistics.moments import Probe
 from kbfgs_jax._src.statistics.network import Network, Scope
-from kbfgs_jax._src.statistics.sharding import AxisName
 from kbfgs_jax._src.statistics.slots import BlockShape, Layouts
 from kbfgs_jax._src.transform import KBFGSState, Moments, Recipe, tally, transformation, when
 

@@ -15,14 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from _lossax.model import products
-from _lossax.model.calls import Site
+from _lossax.model import Activations, BlockIndex, LayerCall, products
+from _lossax.replicas import Replicas
 from kbfgs_jax._src.linalg.factors import EXACT
 from kbfgs_jax._src.linalg.stacks import pad_to, unstack
 from kbfgs_jax._src.statistics import rows as _rows
-from kbfgs_jax._src.statistics.layers import Layer, Placement
-from kbfgs_jax._src.statistics.passes import Reading
-from kbfgs_jax._src.statistics.sharding import Replicas
+from kbfgs_jax._src.statistics.layers import Layer
 from kbfgs_jax._src.statistics.slots import BlockShape
 
 
@@ -69,7 +67,7 @@ def _take(values: jax.Array, indices: np.ndarray) -> jax.Array:
 
 
 def _put(values: jax.Array, indices: np.ndarray, shape: tuple[int, int]) -> jax.Array:
-    """Sums values, given for every turn of a site's loops, into flat `indices`."""
+    """Sums values, given for every turn of a call's loops, into flat `indices`."""
     values = values.reshape(*values.shape[: indices.ndim - 2], *indices.shape[-2:])
     shared = tuple(axis for axis, size in enumerate(indices.shape) if size < values.shape[axis])
     values = values.sum(shared, keepdims=True)
@@ -79,18 +77,20 @@ def _put(values: jax.Array, indices: np.ndarray, shape: tuple[int, int]) -> jax.
     return values.reshape(shape)
 
 
-def _over_loops(fn: Callable[..., jax.Array], site: Site) -> Callable[..., jax.Array]:
-    """Maps `fn` over the site's loops, with which all its arguments lead."""
-    return functools.reduce(lambda fn, _: jax.vmap(fn), site.loops, fn)
+def _over_loops(fn: Callable[..., jax.Array], call: LayerCall) -> Callable[..., jax.Array]:
+    """Maps `fn` over the call's loops, with which all its arguments lead."""
+    return functools.reduce(lambda fn, _: jax.vmap(fn), call.loops, fn)
 
 
-def _tally(layer: Layer, field: str, size: int, weight: Callable[[Placement], float]) -> np.ndarray:
-    """Sums a weight for each site over all the turns at which it meets each index."""
+def _tally(
+    layer: Layer, field: str, size: int, weight: Callable[[BlockIndex], float]
+) -> np.ndarray:
+    """Sums a weight for each call over all the turns at which it meets each index."""
     total = np.zeros(size)
-    for placement in layer.placements:
-        indices = getattr(placement, field)
-        turns = math.prod(placement.site.loops) // math.prod(placement.matrices.shape[:-1])
-        total += turns * weight(placement) * np.bincount(indices[indices >= 0], minlength=size)
+    for index in layer.indices:
+        indices = getattr(index, field)
+        turns = math.prod(index.call.loops) // math.prod(index.matrices.shape[:-1])
+        total += turns * weight(index) * np.bincount(indices[indices >= 0], minlength=size)
     return total
 
 
@@ -100,38 +100,38 @@ class LayerProbe:
     def __init__(
         self,
         layer: Layer,
-        readings: Sequence[Reading],
+        captured: Sequence[Activations],
         bias: jax.Array | None,
         dtype: jnp.dtype,
         replicas: Replicas,
     ):
         self._layer, self._bias, self._dtype, self._replicas = layer, bias, dtype, replicas
-        self._sites = list(zip(layer.placements, readings, strict=True))
+        self._calls = list(zip(layer.indices, captured, strict=True))
         self._stack, self._inputs, self.outputs = stack, _, outputs = layer.sizes
         self.inputs = self._inputs + (bias is not None)
-        # A matrix or output that no site meets has no rows; its statistics are zero.
+        # A matrix or output that no call meets has no rows; its statistics are zero.
         tally = lambda *args: np.maximum(_tally(layer, *args), 1).astype(dtype).reshape(stack, -1)
-        self._rows = tally("matrices", stack, lambda p: p.site.rows)
-        self._output_rows = tally("outputs", stack * outputs, lambda p: p.site.rows)
-        self.positions = tally("outputs", stack * outputs, lambda p: p.site.positions).max(
+        self._rows = tally("matrices", stack, lambda p: p.call.rows)
+        self._output_rows = tally("outputs", stack * outputs, lambda p: p.call.rows)
+        self.positions = tally("outputs", stack * outputs, lambda p: p.call.positions).max(
             axis=1, keepdims=True
         )
 
-    def _data(self, placement: Placement, reading: Reading, power: int = 1) -> jax.Array:
-        if isinstance(placement.site.product, products.Lookup):
-            return reading.data  # Indices; a one-hot row is its own square.
-        return reading.data.astype(self._dtype) ** power
+    def _data(self, index: BlockIndex, seen: Activations, power: int = 1) -> jax.Array:
+        if isinstance(index.call.product, products.Lookup):
+            return seen.data  # Indices; a one-hot row is its own square.
+        return seen.data.astype(self._dtype) ** power
 
     def _project(self, vectors: jax.Array, power: int = 1) -> list[jax.Array]:
-        """Returns aᵀv for the rows of every site."""
+        """Returns aᵀv for the rows of every call."""
         results = []
-        for placement, reading in self._sites:
-            project = _over_loops(placement.site.product.project, placement.site)
-            taken = _take(vectors[:, : self._inputs], placement.inputs)
-            taken = jnp.broadcast_to(taken, (*placement.site.loops, *taken.shape[-2:]))
-            result = project(self._data(placement, reading, power), taken)
+        for index, seen in self._calls:
+            project = _over_loops(index.call.product.project, index.call)
+            taken = _take(vectors[:, : self._inputs], index.inputs)
+            taken = jnp.broadcast_to(taken, (*index.call.loops, *taken.shape[-2:]))
+            result = project(self._data(index, seen, power), taken)
             if self._bias is not None:
-                result += _take(vectors[:, self._inputs], placement.matrices)[..., None]
+                result += _take(vectors[:, self._inputs], index.matrices)[..., None]
             results.append(result)
         return results
 
@@ -147,33 +147,33 @@ class LayerProbe:
 
     def _sample(
         self,
-        read: Callable[[Placement, Reading, jax.Array | None], tuple[jax.Array, np.ndarray]],
+        read: Callable[[BlockIndex, Activations, jax.Array | None], tuple[jax.Array, np.ndarray]],
         size: int,
         limit: int | None,
         scale: np.ndarray,
     ) -> _Sample:
         """Gathers about `limit` rows a matrix, weighted so that RᵀR estimates the full sum."""
-        splits = {p.site: self._replicas.splitting(p.site.result) for p, _ in self._sites}
+        splits = {p.call: self._replicas.splitting(p.call.result) for p, _ in self._calls}
         count = lambda stride: _tally(
             self._layer, "matrices", self._stack,
-            lambda p: p.site.rows * splits[p.site].size / _rows.stride(stride, p.site),
+            lambda p: p.call.rows * splits[p.call].size / _rows.stride(stride, p.call),
         )  # fmt: skip
         wanted = 1 if limit is None else math.ceil(count(1).max() / limit)
         parts = []
-        for placement, reading in self._sites:
-            chosen, weights = _rows.every(wanted, placement.site, splits[placement.site])
-            rows, columns = read(placement, reading, chosen)
+        for index, seen in self._calls:
+            chosen, weights = _rows.every(wanted, index.call, splits[index.call])
+            rows, columns = read(index, seen, chosen)
             rows = rows.astype(self._dtype)
             if weights is not None:
                 rows *= weights[..., None, :, None].astype(self._dtype)
-            parts.append(_rows.arrange(rows, placement.matrices, columns, self._stack, size))
+            parts.append(_rows.arrange(rows, index.matrices, columns, self._stack, size))
         counts = count(wanted).astype(self._dtype)[:, None]
         return _Sample(jnp.concatenate(parts, axis=1), scale, counts)
 
     def input_rows(self, size: int, limit: int | None) -> _Sample:
-        def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
-            rows = _over_loops(placement.site.product.rows, placement.site)(reading.data, chosen)
-            columns = np.where(placement.inputs < 0, -1, placement.inputs % self._inputs)
+        def read(index: BlockIndex, seen: Activations, chosen: jax.Array | None) -> tuple:
+            rows = _over_loops(index.call.product.rows, index.call)(seen.data, chosen)
+            columns = np.where(index.inputs < 0, -1, index.inputs % self._inputs)
             if self._bias is None:
                 return rows, columns
             last = [(0, 0)] * (columns.ndim - 1) + [(0, 1)]
@@ -184,17 +184,17 @@ class LayerProbe:
         return self._sample(read, size, limit, scale[..., None])
 
     def output_rows(self, size: int, limit: int | None) -> _Sample:
-        def read(placement: Placement, reading: Reading, chosen: jax.Array | None) -> tuple:
-            site, (groups, outputs) = placement.site, placement.outputs.shape[-2:]
+        def read(index: BlockIndex, seen: Activations, chosen: jax.Array | None) -> tuple:
+            call, (groups, outputs) = index.call, index.outputs.shape[-2:]
 
             def pick(gradient: jax.Array, chosen: jax.Array | None) -> jax.Array:
-                rows = gradient.transpose(site.row_axes + site.kept_axes).reshape(
+                rows = gradient.transpose(call.row_axes + call.kept_axes).reshape(
                     -1, groups, outputs
                 )
                 return (rows if chosen is None else rows[chosen]).swapaxes(0, 1)
 
-            columns = np.where(placement.outputs < 0, -1, placement.outputs % self.outputs)
-            return _over_loops(pick, site)(reading.gradient, chosen), columns
+            columns = np.where(index.outputs < 0, -1, index.outputs % self.outputs)
+            return _over_loops(pick, call)(seen.gradient, chosen), columns
 
         # An example's own gradient is the batch's times the number of examples, rows / P.
         scale = np.pad(
@@ -202,21 +202,21 @@ class LayerProbe:
         )
         return self._sample(read, size, limit, scale[:, None])
 
-    def _collect(self, total: Callable[[Site, Reading], jax.Array]) -> jax.Array:
+    def _collect(self, total: Callable[[LayerCall, Activations], jax.Array]) -> jax.Array:
         shape = self._stack, self.outputs
-        sums = (_put(total(p.site, reading), p.outputs, shape) for p, reading in self._sites)
+        sums = (_put(total(p.call, seen), p.outputs, shape) for p, seen in self._calls)
         return functools.reduce(jnp.add, sums).astype(self._dtype)
 
     def output_mean(self) -> jax.Array:
-        mean = self._collect(lambda _, reading: reading.result_sum) / self._output_rows
+        mean = self._collect(lambda _, seen: seen.result_sum) / self._output_rows
         if self._bias is None:
             return mean
         return mean + self._bias.reshape(mean.shape).astype(mean.dtype)
 
     def output_gradient(self) -> jax.Array:
-        def total(site: Site, reading: Reading) -> jax.Array:
-            axes = [len(site.loops) + axis for axis in site.row_axes]
-            return reading.gradient.sum(axes, dtype=self._dtype)
+        def total(call: LayerCall, seen: Activations) -> jax.Array:
+            axes = [len(call.loops) + axis for axis in call.row_axes]
+            return seen.gradient.sum(axes, dtype=self._dtype)
 
         return self._collect(total)
 

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from _lossax.trees import Mask, PyTree, named_leaves, path_parts, resolve_mask, wide_dtype
+from _lossax import model
+from _lossax.replicas import AxisName, Replicas
+from _lossax.trees import Mask, PyTree, floating, named_leaves, paths, resolve_mask, wide_dtype
 from kbfgs_jax._src.linalg.stacks import pad_to, unstack
 from kbfgs_jax._src.statistics import passes, sharding
 from kbfgs_jax._src.statistics.layers import Layer, find
 from kbfgs_jax._src.statistics.moments import LayerProbe, Probe
-from kbfgs_jax._src.statistics.passes import RecordedLoss, ValueFn, floating
-from kbfgs_jax._src.statistics.sharding import AxisName, Replicas
+from kbfgs_jax._src.statistics.passes import RecordedLoss, ValueFn
 from kbfgs_jax._src.statistics.slots import BlockShape, Layouts, reserve
 
 
@@ -59,9 +60,10 @@ class Network(Reservation):
 
     def __init__(self, value_fn: ValueFn, params: PyTree, scope: Scope):
         super().__init__(params, scope)
-        named, structure = jax.tree.flatten_with_path(floating(params, params))
-        self.paths = [path_parts(path) for path, _ in named]
-        self._leaves = [jnp.asarray(leaf) for _, leaf in named]
+        named, structure = jax.tree.flatten(floating(params, params))
+        self.paths = paths(floating(params, params))
+        self.roles = [leaf.role for leaf in model.read(floating(params, params))]
+        self._leaves = [jnp.asarray(leaf) for leaf in named]
         self.shapes = [leaf.shape for leaf in self._leaves]
         self._recorded = None
         if isinstance(value_fn, RecordedLoss) and value_fn.is_at(params):
@@ -78,7 +80,7 @@ class Network(Reservation):
         }
         members = {leaf for layer in self.layers for leaf in (layer.kernel, layer.bias)}
         self.factored = jax.tree.unflatten(structure, [i in members for i in range(len(named))])
-        self._sites = list(dict.fromkeys(p.site for x in self.layers for p in x.placements))
+        self._calls = list(dict.fromkeys(p.call for x in self.layers for p in x.indices))
         self._params: PyTree = self._leaves
         self._present: Measurement | None = None
 
@@ -118,22 +120,22 @@ class Network(Reservation):
 
     def _pass(self, leaves: list[jax.Array], recorded: RecordedLoss | None) -> tuple:
         if recorded is None:
-            (value, _), readings, _ = passes.run(self.trace, leaves, self._sites)
+            (value, _), captured, _ = model.capture(self.trace, leaves, self._calls)
         else:
-            value, readings = recorded.value, [recorded.readings[site] for site in self._sites]
-        own = lambda reading: self._replicas.own_gradient(reading.gradient, value)
-        return self._replicas.average(value), [x._replace(gradient=own(x)) for x in readings]
+            value, captured = recorded.value, [recorded.captured[call] for call in self._calls]
+        own = lambda seen: self._replicas.own_gradient(seen.gradient, value)
+        return self._replicas.average(value), [x._replace(gradient=own(x)) for x in captured]
 
     def _measure(self, params: PyTree, recorded: RecordedLoss | None = None) -> Measurement:
         pairs = zip(jax.tree.leaves(params), self._leaves, strict=True)
         leaves = [jnp.asarray(new, old.dtype) for new, old in pairs]
         run = functools.partial(self._pass, recorded=recorded)
         value, found = sharding.typed(run, self.trace.mesh, (self._leaves,))(leaves)
-        readings = dict(zip(self._sites, found, strict=True))
+        captured = dict(zip(self._calls, found, strict=True))
 
         def probe(layer: Layer) -> LayerProbe:
             bias = None if layer.bias is None else leaves[layer.bias]
-            seen = [readings[placement.site] for placement in layer.placements]
+            seen = [captured[index.call] for index in layer.indices]
             return LayerProbe(layer, seen, bias, self.dtype, self._replicas)
 
         probes = {

@@ -1,39 +1,18 @@
 """A forward and backward pass that also records what each layer saw."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from _lossax.checks import calling_value_fn
-from _lossax.model.calls import Site
-from _lossax.model.tracing import Trace
-from _lossax.trees import PyTree, is_floating
-from kbfgs_jax._src.statistics import sharding
+from _lossax.model import Activations, LayerCall, Trace, capture
+from _lossax.trees import PyTree, fill, floating, is_floating
 
 ValueFn: TypeAlias = Callable[[PyTree], jax.Array]
-
-
-class Reading(NamedTuple):
-    """What one pass showed at a site. Arrays lead with the site's loops."""
-
-    data: jax.Array
-    result_sum: jax.Array  # Over the rows.
-    gradient: jax.Array  # Of the batch-mean loss by the result.
-
-
-def floating(tree: PyTree, like: PyTree) -> PyTree:
-    """Replaces by `None` each leaf that is not floating in `like`."""
-    return jax.tree.map(lambda p, x: x if is_floating(p) else None, like, tree)
-
-
-def fill(tree: PyTree, like: PyTree, filler: Callable[[jax.Array], jax.Array]) -> PyTree:
-    """Undoes `floating`, with `filler` of the leaf in `like` for each one it removed."""
-    leaves = iter(jax.tree.leaves(tree))
-    return jax.tree.map(lambda p: next(leaves) if is_floating(p) else filler(p), like)
 
 
 def trace_loss(fn: Callable[[PyTree], tuple[jax.Array, PyTree]], params: PyTree) -> Trace:
@@ -41,23 +20,15 @@ def trace_loss(fn: Callable[[PyTree], tuple[jax.Array, PyTree]], params: PyTree)
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(floating(params, params))]
     remedy = "Fill in each `optax.MaskedNode` in it, or use K-BFGS's own `mask` argument."
     with calling_value_fn(params, if_hidden=remedy):
-        return Trace(lambda leaves: fn(fill(leaves, params, lambda p: p)), leaves)
-
-
-def run(
-    trace: Trace, leaves: list[jax.Array], sites: Sequence[Site], by_leaves: bool = False
-) -> tuple[tuple[jax.Array, PyTree], list[Reading], list[jax.Array]]:
-    """Returns the loss with its other results, the readings, and the gradients if `by_leaves`."""
-
-    def loss(nudges: list[jax.Array], varied: list[jax.Array]) -> tuple[jax.Array, Any]:
-        (value, others), taps = trace.run(varied or leaves, dict(zip(sites, nudges, strict=True)))
-        return value, (others, list(taps.values()))
-
-    zeros = [sharding.zeros_over(site.loops, site.result) for site in sites]
-    both = jax.value_and_grad(loss, argnums=(0, 1), has_aux=True)
-    (value, (others, taps)), (by_results, gradients) = both(zeros, leaves if by_leaves else [])
-    readings = [Reading(x.data, x.result_sum, g) for x, g in zip(taps, by_results, strict=True)]
-    return (value, others), readings, gradients
+        trace = Trace(lambda leaves: fn(fill(leaves, params, lambda p: p)), leaves)
+    results = trace.shapes
+    value = results[0] if isinstance(results, tuple | list) and len(results) == 2 else None
+    if getattr(value, "shape", None) != () or not is_floating(value):
+        raise TypeError(
+            f"The loss must be a floating scalar; got {value}. If it comes with other results, "
+            "pass `value_fn=lambda p: loss(p)[0]`, or `has_aux=True` to `differentiate`."
+        )
+    return trace
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -68,7 +39,7 @@ class RecordedLoss:
     leaves: list[Any]
     trace: Trace
     value: jax.Array
-    readings: dict[Site, Reading]
+    captured: dict[LayerCall, Activations]
 
     def __call__(self, params: PyTree) -> jax.Array:
         return self.fn(params)
@@ -107,9 +78,9 @@ def differentiate(
     """
     paired = loss_fn if has_aux else lambda p: (loss_fn(p), None)
     trace = trace_loss(paired, params)
-    sites = list(dict.fromkeys(use.site for uses in trace.uses for use in uses))
+    calls = list(dict.fromkeys(use.call for uses in trace.uses for use in uses))
     leaves = [jnp.asarray(leaf) for leaf in jax.tree.leaves(floating(params, params))]
-    (value, others), readings, gradients = run(trace, leaves, sites, by_leaves=True)
-    by_site = dict(zip(sites, readings, strict=True))
-    value_fn = RecordedLoss(lambda p: paired(p)[0], jax.tree.leaves(params), trace, value, by_site)
+    (value, others), captured, gradients = capture(trace, leaves, calls, by_leaves=True)
+    by_call = dict(zip(calls, captured, strict=True))
+    value_fn = RecordedLoss(lambda p: paired(p)[0], jax.tree.leaves(params), trace, value, by_call)
     return (value, others) if has_aux else value, fill(gradients, params, jnp.zeros_like), value_fn

@@ -1,4 +1,4 @@
-"""Choosing some of a site's rows, and laying them out as rows of a layer's matrices."""
+"""Choosing some of a call's rows, and laying them out as rows of a layer's matrices."""
 
 import itertools
 import math
@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _lossax.model.calls import Site
+from _lossax.model.calls import LayerCall
+from _lossax.replicas import Replicas
 from kbfgs_jax._src.linalg.stacks import pad_to
-from kbfgs_jax._src.statistics.sharding import Replicas
 
 
-def stride(wanted: int, site: Site) -> int:
+def stride(wanted: int, call: LayerCall) -> int:
     """Rounds a stride up: one with a factor of the positions would never visit some of them."""
-    return next(step for step in itertools.count(wanted) if math.gcd(step, site.positions) == 1)
+    return next(step for step in itertools.count(wanted) if math.gcd(step, call.positions) == 1)
 
 
-def every(wanted: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None, jax.Array | None]:
+def every(
+    wanted: int, call: LayerCall, replicas: Replicas
+) -> tuple[jax.Array | None, jax.Array | None]:
     """Returns the indices of about every `wanted`-th row, and a weight for each.
 
     Both have the shape (*loops, chosen), and are `None` for all rows. The choice goes by a
@@ -25,11 +27,11 @@ def every(wanted: int, site: Site, replicas: Replicas) -> tuple[jax.Array | None
     """
     if wanted == 1:
         return None, None
-    step = stride(wanted, site)
-    turns = jnp.arange(math.prod(site.loops)).reshape(*site.loops, 1)
-    first = (turns - replicas.index() * site.rows) % step
-    chosen = first + jnp.arange(0, site.rows, step).reshape(*(1 for _ in site.loops), -1)
-    return jnp.minimum(chosen, site.rows - 1), jnp.where(chosen < site.rows, step**0.5, 0)
+    step = stride(wanted, call)
+    turns = jnp.arange(math.prod(call.loops)).reshape(*call.loops, 1)
+    first = (turns - replicas.index() * call.rows) % step
+    chosen = first + jnp.arange(0, call.rows, step).reshape(*(1 for _ in call.loops), -1)
+    return jnp.minimum(chosen, call.rows - 1), jnp.where(chosen < call.rows, step**0.5, 0)
 
 
 def _gather(values: jax.Array, sources: np.ndarray, axis: int) -> jax.Array:
@@ -48,7 +50,7 @@ def arrange(
     """Sorts rows (*loops, groups, rows, entries) into an array (stack, rows, size).
 
     Args:
-        rows: A site's rows.
+        rows: A call's rows.
         matrices: For each of (*loops, groups), the matrix that it belongs to, or -1.
         columns: For each of (*loops, groups, entries), its column, or -1.
         stack: The number of matrices.

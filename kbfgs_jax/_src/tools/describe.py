@@ -7,13 +7,12 @@ import jax
 import optax
 
 from _lossax import checks
+from _lossax.model import Layout, natural_layout
 from _lossax.trees import PyTree, is_floating, named_leaves
 from kbfgs_jax._src import transform
 from kbfgs_jax._src.alias import kbfgs
-from kbfgs_jax._src.statistics import layers
 from kbfgs_jax._src.statistics.network import Network, Scope
 from kbfgs_jax._src.statistics.passes import ValueFn
-from kbfgs_jax._src.statistics.slots import Layout
 from kbfgs_jax._src.tools.treatments import fallback, layer_summary
 from kbfgs_jax._src.transform import KBFGSState, Recipe
 
@@ -135,7 +134,7 @@ def find_layouts(value_fn: ValueFn, params: optax.Params) -> PyTree:
 
     def look(params: PyTree) -> None:
         network = Network(value_fn, params, Scope(mask=False))
-        layouts.extend(map(layers.natural_layout, network.trace.uses, network.shapes))
+        layouts.extend(map(natural_layout, network.trace.uses, network.shapes))
 
     jax.eval_shape(look, params)
     found = iter(layouts)

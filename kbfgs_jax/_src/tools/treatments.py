@@ -3,8 +3,7 @@
 import warnings
 from typing import NamedTuple
 
-from _lossax.model import products
-from kbfgs_jax._src.statistics import layers
+from _lossax.model import Role, natural_layout, products
 from kbfgs_jax._src.statistics.layers import Layer
 from kbfgs_jax._src.statistics.network import Network
 
@@ -25,16 +24,16 @@ class Fallback(NamedTuple):
 
 def layer_summary(network: Network, layer: Layer) -> str:
     """Names a layer's kind, and whatever is unusual about its uses."""
-    sites = [placement.site for placement in layer.placements]
+    calls = [index.call for index in layer.indices]
     stack, inputs, outputs = layer.sizes
-    kinds = " and ".join(dict.fromkeys(_KINDS[type(site.product)] for site in sites))
+    kinds = " and ".join(dict.fromkeys(_KINDS[type(call.product)] for call in calls))
     notes = [f"{kinds}, {f'{stack} of ' * (stack > 1)}{inputs} → {outputs}"]
-    if any(site.loops for site in sites):
+    if any(call.loops for call in calls):
         notes.append("in a scan")
-    if len(sites) > 1:
-        notes.append(f"{len(sites)} uses")
+    if len(calls) > 1:
+        notes.append(f"{len(calls)} uses")
     shape = network.shapes[layer.kernel]
-    finest = layers.natural_layout(network.trace.uses[layer.kernel], shape)
+    finest = natural_layout(network.trace.uses[layer.kernel], shape)
     if finest is not None and (count := finest.sizes(shape)[0]) > stack:
         notes.append(f"its {count} groups fall back to shared factors; for their own, {_REMEDY}")
     if readers := network.trace.readers[layer.kernel]:
@@ -50,14 +49,16 @@ def fallback(network: Network, leaf: int) -> Fallback:
         return Fallback("left out by `mask`", False)
     if not (uses or readers or leaf in trace.hidden):
         return Fallback("the loss has no gradient by it", False)
-    if len(shape) < 2 or not (uses or network.options[leaf]):
+    if len(shape) < 2 or not (
+        uses or network.options[leaf] or "dot_general" in trace.readers[leaf]
+    ):
         return Fallback("neither a kernel nor the bias of one", False)
     if leaf in trace.hidden:
         return Fallback(f"it enters {trace.hidden[leaf]}, where its uses cannot be followed", True)
     if not uses:
-        named = network.paths[leaf][-1:] in (("kernel",), ("weight",), ("embedding",))
+        named = network.roles[leaf] == Role.KERNEL and "dot_general" not in trace.readers[leaf]
         return Fallback(f"no layer uses it as it is; it is read by {readers}", named)
-    if (layout := layers.natural_layout(uses, shape)) is None:
+    if (layout := natural_layout(uses, shape)) is None:
         return Fallback("its uses disagree on its input and output axes, as tied weights do", True)
     return Fallback(f"it is used as {layout}, for which the state has no room; {_REMEDY}", True)
 

@@ -7,11 +7,11 @@ import jax
 import optax
 
 from _lossax import checks
-from _lossax.trees import PyTree
+from _lossax.trees import PyTree, floating
 from kbfgs_jax._src import transform
 from kbfgs_jax._src.statistics import sharding
 from kbfgs_jax._src.statistics.network import Network, Scope
-from kbfgs_jax._src.statistics.passes import ValueFn, floating
+from kbfgs_jax._src.statistics.passes import ValueFn
 from kbfgs_jax._src.transform import KBFGSState, Moments, Recipe
 
 

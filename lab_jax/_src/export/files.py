@@ -20,7 +20,7 @@ import safetensors
 import safetensors.numpy
 
 from _lossax.io.files import PathLike, atomic_write
-from _lossax.trees import PyTree, check_alike, is_key, path_parts
+from _lossax.trees import PyTree, check_alike, is_key, paths
 from lab_jax._src.export.packed import PackedArray, from_words, is_packed, matrix_shape, to_words
 from lab_jax._src.leaves import Name, by_name, label, replace
 
@@ -92,8 +92,9 @@ def save(path: PathLike, packed: PyTree) -> None:
         raise ValueError("`packed` has no packed leaf: pass `lab_jax.pack(params, state)`.")
     entries: dict[str, Any] = {}
     tensors: Tensors = {}
-    for key_path, leaf in jax.tree.leaves_with_path(packed, is_packed):
-        name = path_parts(key_path)
+    for name, leaf in zip(
+        paths(packed, is_packed), jax.tree.leaves(packed, is_packed), strict=True
+    ):
         entry, arrays = _to_tensors(name, leaf)
         named = {label(name) + end: np.asarray(array, order="C") for end, array in arrays.items()}
         if label(name) in entries or named.keys() & tensors.keys():

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from _lossax import jaxpr
-from _lossax.jaxpr import Equation
-from _lossax.jaxpr.traced import ELEMENTWISE, POOLS, REDUCTIONS, trace, variables
+from _lossax.jaxpr import Equation, Trait, has, variables
+from _lossax.jaxpr.traced import trace
 from _lossax.trees import PyTree, named_leaves
 from landscape_jax._src.leaves import is_real, put, take
 
@@ -130,9 +130,9 @@ def _follow(eqn: Equation, operands: list[Axes]) -> Axes | None:
     if not operands or len(eqn.outvars) != 1:
         return None
     first, result = operands[0], _fresh(eqn.outvars[0])
-    if name in ELEMENTWISE:
+    if has(eqn, Trait.ELEMENTWISE):
         return _aligned(result, operands, [])
-    if name in REDUCTIONS or name == "squeeze":
+    if has(eqn, Trait.REDUCTION) or name == "squeeze":
         return _except(first, params["dimensions" if name == "squeeze" else "axes"])
     if name == "transpose":
         return [first[i] for i in params["permutation"]]
@@ -154,7 +154,7 @@ def _follow(eqn: Equation, operands: list[Axes]) -> Axes | None:
 def _ordered_axes(eqn: Equation, operand: Axes, result: Axes) -> list[int] | None:
     """Returns the axes along which a pool, pad, slice or the like depends on the order."""
     name, params = eqn.primitive.name, eqn.params
-    if name in POOLS:
+    if has(eqn, Trait.POOL):
         keys = "window_dimensions", "window_strides", "base_dilation", "padding"
         windows = zip(*(params[key] for key in keys), strict=True)
         return [i for i, window in enumerate(windows) if window != (1, 1, 1, (0, 0))]

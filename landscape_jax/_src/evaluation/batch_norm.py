@@ -8,25 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax import jaxpr
-from _lossax.jaxpr import Equation, Program, Var
-from _lossax.jaxpr.traced import trace, variables
+from _lossax.jaxpr import Equation, Program, Trait, Var, has, variables
+from _lossax.jaxpr.traced import trace
+from _lossax.model import statistic_pairs
 from _lossax.trees import PyTree, named_leaves, wide_dtype
-from landscape_jax._src.leaves import put, statistic_pairs, take
+from landscape_jax._src.leaves import put, take
 
 Policy: TypeAlias = Literal["recompute", "interpolate", "fixed", "batch"]
 POLICIES = get_args(Policy)
 
 # Maps (model, batch) to the mean and the variance of each layer in turn.
 Moments: TypeAlias = Callable[[PyTree, PyTree], list[jax.Array]]
-
-_RESHAPES = {
-    "reshape",
-    "broadcast_in_dim",
-    "squeeze",
-    "convert_element_type",
-    "stop_gradient",
-    "copy",
-}
 
 
 def statistic_indices(tree: PyTree) -> list[int]:
@@ -135,7 +127,7 @@ def _find_centrings(program: Program, inputs: Sequence[Var], names: list[str]) -
         for var in layers.keys() & variables(eqn.invars):
             layer = layers[var]
             sizes: list[Any] = [eqn.outvars[0].aval, var.aval]
-            if eqn.primitive.name in _RESHAPES and sizes[0].size == sizes[1].size:
+            if has(eqn, Trait.RESHAPE | Trait.COPY) and sizes[0].size == sizes[1].size:
                 layers[eqn.outvars[0]] = layer
             elif (
                 eqn.primitive.name == "sub"

@@ -13,14 +13,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from _lossax.jaxpr import Equation, Program, Var
-from _lossax.jaxpr.traced import needed_for, variables
-
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
-_LINEAR_IN_ALL = {
-    "add", "add_any", "sub", "neg", "concatenate", "broadcast_in_dim", "reshape", "squeeze",
-    "transpose", "rev", "slice", "split", "reduce_sum", "copy",
-}  # fmt: skip
+from _lossax.jaxpr import Equation, Program, Trait, Var, has, needed_for, variables
 
 
 class Plan(NamedTuple):
@@ -37,14 +30,14 @@ def split_program(program: Program, moving: Sequence[Var], other: Sequence[Var])
     fixed_products, linear_products = [], []
     for eqn in program.eqns:
         if not eqn.effects and varying.isdisjoint(variables(eqn.invars)):
-            if eqn.primitive.name in _PRODUCTS or eqn.primitive.name == "scan":
+            if has(eqn, Trait.PRODUCT) or eqn.primitive.name == "scan":
                 fixed_products += eqn.outvars
             continue
         kinds = [_kind(variables([atom]), linear, varying) for atom in eqn.invars]
         varying.update(eqn.outvars)
         if _is_linear(eqn, kinds):
             linear.update(eqn.outvars)
-            if eqn.primitive.name in _PRODUCTS and _is_worth_sharing(eqn):
+            if has(eqn, Trait.PRODUCT) and _is_worth_sharing(eqn):
                 linear_products += eqn.outvars
 
     shared = {*fixed_products, *linear_products}
@@ -70,12 +63,16 @@ def _kind(operand: list[Var], linear: set[Var], varying: set[Var]) -> str:
 def _is_linear(eqn: Equation, kinds: list[str]) -> bool:
     name = eqn.primitive.name
     avals: list[Any] = [var.aval for var in eqn.outvars]
-    if name not in {*_LINEAR_IN_ALL, *_PRODUCTS, "mul", "div", "convert_element_type"}:
+    if not has(eqn, Trait.LINEAR | Trait.PRODUCT) and name not in (
+        "mul",
+        "div",
+        "convert_element_type",
+    ):
         return False
     # Rounding to bfloat16 or to integers is not linear.
     if any(aval.dtype not in (jnp.float32, jnp.float64) for aval in avals):
         return False
-    if name in _PRODUCTS or name == "mul":
+    if has(eqn, Trait.PRODUCT) or name == "mul":
         return sorted(kinds) == ["fixed", "linear"]
     if name == "div":
         return kinds == ["linear", "fixed"]

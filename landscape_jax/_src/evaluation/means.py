@@ -11,13 +11,7 @@ from typing import Any
 import numpy as np
 
 from _lossax import jaxpr
-from _lossax.jaxpr import Equation, Program
-from _lossax.jaxpr.traced import ELEMENTWISE, POOLS, REDUCTIONS
-
-_ROW_BY_ROW = ELEMENTWISE | REDUCTIONS | POOLS | {
-    "argmax", "argmin", "broadcast_in_dim", "concatenate", "conv_general_dilated", "dot_general",
-    "gather", "iota", "reshape", "slice", "squeeze", "transpose",
-}  # fmt: skip
+from _lossax.jaxpr import Equation, Program, Trait, has
 
 
 class _Kind(enum.Enum):
@@ -88,11 +82,12 @@ def _result(eqn: Equation, operands: list[_Kind], shape: _Kind) -> _Kind:
 
 def _keeps_rows_apart(eqn: Equation, operands: list[_Kind]) -> bool:
     name, params = eqn.primitive.name, eqn.params
-    if name in POOLS:
+    if has(eqn, Trait.POOL):
         return params["window_dimensions"][0] == 1
     if name in ("iota", "concatenate"):
         return params["dimension"] != 0
     if name == "gather" and operands[0] == _Kind.ROWS:
         numbers = params["dimension_numbers"]
         return 0 in numbers.operand_batching_dims or 0 not in numbers.start_index_map
-    return name in _ROW_BY_ROW
+    known = Trait.ELEMENTWISE | Trait.REDUCTION | Trait.RESHAPE | Trait.PRODUCT
+    return has(eqn, known) or name in ("argmax", "argmin", "gather", "slice", "transpose")

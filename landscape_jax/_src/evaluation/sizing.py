@@ -5,8 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from _lossax.jaxpr import Program
-from _lossax.jaxpr.traced import all_equations
+from _lossax.jaxpr import Program, all_equations
 from landscape_jax._src.evaluation.means import is_mean_over_examples
 
 _PASS_BYTES = 2**31  # All the intermediates of one pass together. Few are alive at once.

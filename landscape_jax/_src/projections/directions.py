@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from _lossax.trees import Mask, PyTree, leaf_name, path_parts, resolve_mask, wide_dtype
-from landscape_jax._src.leaves import name_parts, put, weight_indices, zero_direction
+from _lossax import model
+from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
+from landscape_jax._src.leaves import put, weight_indices, zero_direction
 
 Normalization: TypeAlias = Literal["filter", "layer"] | None
 FilterAxes: TypeAlias = Mapping[str, int | Sequence[int]]
-
-# Rank alone is not enough: an attention bias and a stacked norm scale have two axes.
-_NOT_KERNELS = {"bias", "scale", "offset"}
 
 
 def random_direction(
@@ -54,23 +52,23 @@ def random_direction(
         raise ValueError(
             f"`normalization` must be 'filter', 'layer' or None; got {normalization!r}."
         )
-    paths, leaves = zip(*jax.tree.leaves_with_path(params) or [((), None)], strict=True)
+    read, leaves = model.read(params), jax.tree.leaves(params)
     weights = weight_indices(params)
     if mask is None:
-        chosen = [i for i in weights if _is_kernel(paths[i], leaves[i])] or weights
+        chosen = [i for i in weights if read[i].layouts] or weights
     else:
         flags = jax.tree.leaves(resolve_mask(mask, params))
         chosen = [i for i in weights if flags[i]]
     if not chosen:
         raise ValueError("There is nothing to move: `params` and `mask` leave no floating leaf.")
-    given = _match(filter_axes or {}, {i: leaf_name(paths[i]) for i in chosen})
+    given = _match(filter_axes or {}, {i: read[i].name for i in chosen})
 
     def draw(i: int) -> jax.Array:
         axes: tuple[int, ...] | None = None
         if normalization == "layer":
             axes = tuple(range(np.ndim(leaves[i])))
         elif normalization == "filter":
-            axes = _filter_axes(paths[i], leaves[i], given.get(i))
+            axes = _filter_axes(read[i], given.get(i))
         return _normalized_noise(key, i, leaves[i], axes)
 
     return put(zero_direction(params), chosen, [draw(i) for i in chosen])
@@ -90,26 +88,13 @@ def _normalized_noise(
     return noise * (target / jnp.where(norm > 0, norm, 1))
 
 
-def _is_kernel(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-    return np.ndim(leaf) > 1 and _NOT_KERNELS.isdisjoint(name_parts(path)[-1:])
-
-
-def _filter_axes(
-    path: jax.tree_util.KeyPath, leaf: jax.Array, given: int | Sequence[int] | None
-) -> tuple[int, ...]:
-    rank = np.ndim(leaf)
+def _filter_axes(leaf: model.Leaf, given: int | Sequence[int] | None) -> tuple[int, ...]:
+    rank = len(leaf.shape)
     if given is not None:
-        return np.lib.array_utils.normalize_axis_tuple(
-            given, rank, f"filter_axes of {leaf_name(path)}"
-        )
-    if not _is_kernel(path, leaf):
-        return tuple(range(rank))
-    # Equinox and PyTorch's flat checkpoints put outputs first.
-    if path[-1:] == (jax.tree_util.GetAttrKey("weight"),) or leaf_name(path).endswith(".weight"):
-        return tuple(range(1, rank))
-    if rank == 3 and path_parts(path)[-2:-1] in (("query",), ("key",), ("value",)):
-        return (0,)
-    return tuple(range(rank - 1))
+        return np.lib.array_utils.normalize_axis_tuple(given, rank, f"filter_axes of {leaf.name}")
+    if not leaf.layouts:
+        return tuple(axis for axis in range(rank) if axis not in leaf.stack_axes)
+    return leaf.settle(lambda layout: layout.input_axes, "Give its inputs in `filter_axes`.")
 
 
 def _match(filter_axes: FilterAxes, names: dict[int, str]) -> dict[int, int | Sequence[int]]:

@@ -168,9 +168,9 @@ def fixed_point(kernel):
 fixed_point.defvjp(lambda kernel: (fixed_point(kernel), None), lambda _, g: (X.T @ g,))
 
 UNSUPPORTED = {
-    "read by mul": lambda k: X @ (k * np.tri(4, dtype=np.float32)),
+    "read by tanh": lambda k: X @ jnp.tanh(k),
     "`cond`": lambda k: lax.cond(k[0, 0] > 0, lambda: X @ k, lambda: X) @ k,
-    "`custom_vjp_call`": fixed_point,
+    "a custom derivative": fixed_point,
     "a scan's carry": lambda k: lax.scan(lambda k, x: (k / 2, x @ k), k, X)[1],
     "tied weights": lambda k: k[TOKENS] @ k.T,
 }
