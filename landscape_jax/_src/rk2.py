@@ -1,7 +1,7 @@
 """Second-order Runge-Kutta gradients, to put before any optimizer."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from _lossax.checks import (
     require_params,
     require_value_fn,
 )
+from _lossax.replicas import AxisName, Replicas, replicas_for_gradient
 from _lossax.trees import Mask, PyTree, is_floating, resolve_mask, wide_dtype
 
 _FRACTIONS = {"midpoint": 1 / 2, "ralston": 2 / 3, "heun": 1.0}
@@ -26,7 +27,7 @@ class RK2State(NamedTuple):
 
     Attributes:
         count: An int32 scalar: the steps so far, for a schedule.
-        skipped: An int32 scalar: the steps whose probe was not finite, so that g1 was passed on.
+        skipped: An int32 scalar: the steps whose probe was not finite, and that went uncorrected.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -38,21 +39,23 @@ def rk2(
     method: str | ArrayLike = "heun",
     *,
     mask: Mask | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Replaces the gradient by a second-order Runge-Kutta estimate. Put it first in a chain.
+    """Corrects the gradient to a second-order Runge-Kutta estimate, before any optimizer.
 
-    With h = `step_size` and the incoming gradient g1,
+    With h = `step_size` and the incoming gradient g, it passes on
 
-        g2 = ∇L(θ - q h g1),    g = g1 + (g2 - g1) / (2 q).
+        g + (∇L(θ - q h g) - ∇L(θ)) / (2 q).
 
-    `update` needs `params` and `value_fn=`, the loss that gave g1: the same batch,
-    keys and mode. A step costs one more gradient. The result is of second order only before plain
-    SGD whose learning rate is `step_size`. If g2 is not finite, g1 is passed on
-    and `state.skipped` counts it.
+    `update` needs `params` and `value_fn=`, this step's loss L: the same batch, keys and mode.
+    The result is of second order only before plain SGD whose learning rate is `step_size`. If the
+    correction is not finite, g is passed on and `state.skipped` counts it.
 
-    Keep it outside `optax.masked` and `optax.partition`, which hide leaves that the loss needs.
-    Inside `optax.MultiSteps`, `value_fn` must cover all the accumulated micro-batches.
+    g need not be ∇L(θ): `optax.MultiSteps` may have accumulated it, or an earlier transformation
+    added weight decay. What an earlier transformation froze stays zero. Where g is ∇L(θ), `jit`
+    computes it once, so a step costs one more gradient; pass `grad=`, as to optax's line searches,
+    to be sure of that. Keep it outside `optax.masked` and `optax.partition`, which hide leaves
+    that the loss needs.
 
     Args:
         step_size: The probe's step, a number or a schedule; usually the learning rate.
@@ -60,7 +63,8 @@ def rk2(
         mask: The leaves that are trained, as in optax. The probe leaves the others where they are,
             and their updates pass through. Under `optax.inject_hyperparams`, a function needs
             `static_args="mask"`.
-        axis_name: Inside `shard_map` or `pmap`, the axis over which to average g2.
+        axis_name: The mapped axes whose devices split the batch, or `()` for separate models.
+            By default they are read from the types and the loss, or asked for.
 
     Examples:
         >>> tx = optax.chain(rk2(0.1, "heun"), optax.sgd(0.1))
@@ -84,17 +88,20 @@ def rk2(
         params: optax.Params | None = None,
         *,
         value_fn: Callable[[optax.Params], jax.Array] | None = None,
+        grad: optax.Updates | None = None,
         **_: Any,
     ) -> tuple[optax.Updates, RK2State]:
         params = require_params(params, "rk2")
         loss = require_value_fn(value_fn, "rk2")
         step = step_size(state.count) if callable(step_size) else step_size
 
-        def probe_gradient(probe: PyTree) -> PyTree:
-            with calling_value_fn(probe, if_hidden="Chain rk2 before them, with its own `mask`."):
-                return _value_and_grad(loss, probe, False, axis_name)[1]
-
-        updates, finite = _corrected(updates, params, probe_gradient, step, fraction, mask)
+        with calling_value_fn(params, if_hidden="Chain rk2 before them, with its own `mask`."):
+            replicas = replicas_for_gradient(axis_name, loss, params, updates)
+            gradient = lambda at: _value_and_grad(loss, at, False, replicas)[1]
+            base = gradient(params) if grad is None else grad
+        correction = _correction(updates, base, params, gradient, step, fraction, mask)
+        correction = jax.tree.map(_spare_frozen, correction, updates, base, is_leaf=_is_none)
+        updates, finite = _corrected(updates, correction, params, replicas)
         skipped = jnp.where(finite, state.skipped, optax.safe_increment(state.skipped))
         return updates, RK2State(optax.safe_increment(state.count), skipped)
 
@@ -108,7 +115,7 @@ def rk2_value_and_grad(
     has_aux: bool = False,
     *,
     mask: Mask | None = None,
-    axis_name: Hashable | None = None,
+    axis_name: AxisName = None,
 ) -> Callable[..., tuple[Any, PyTree]]:
     """Like `jax.value_and_grad`, but with the gradient of `rk2`.
 
@@ -128,9 +135,12 @@ def rk2_value_and_grad(
         if callable(step_size) and "count" not in kwargs:
             raise ValueError("`step_size` is a schedule, so pass the step number as `count=`.")
         step = step_size(kwargs.pop("count")) if callable(step_size) else step_size
-        at = lambda p: _value_and_grad(lambda q: fn(q, *args, **kwargs), p, has_aux, axis_name)
-        value, grads = at(params)
-        return value, _corrected(grads, params, lambda p: at(p)[1], step, fraction, mask)[0]
+        loss = lambda at: fn(at, *args, **kwargs)
+        replicas = replicas_for_gradient(axis_name, loss, params)
+        gradient = lambda at: _value_and_grad(loss, at, has_aux, replicas)[1]
+        value, grads = _value_and_grad(loss, params, has_aux, replicas)
+        correction = _correction(grads, grads, params, gradient, step, fraction, mask)
+        return value, _corrected(grads, correction, params, replicas)[0]
 
     return value_and_grad
 
@@ -145,56 +155,72 @@ def _fraction(step_size: optax.ScalarOrSchedule, method: str | ArrayLike) -> Any
     return method
 
 
-def _corrected(
-    grads: PyTree,
+def _is_none(node: Any) -> bool:
+    return node is None
+
+
+def _correction(
+    direction: PyTree,
+    base: PyTree,
     params: PyTree,
-    gradient_at: Callable[[PyTree], PyTree],
+    gradient: Callable[[PyTree], PyTree],
     step: Any,
     fraction: Any,
     mask: Mask | None,
-) -> tuple[PyTree, jax.Array]:
-    """Returns the RK2 gradient, and whether it is finite; if not, `grads` stands in for it."""
+) -> PyTree:
+    """Returns (gradient(θ - q h direction) - base) / (2 q), and `None` for untrained leaves."""
     chosen = resolve_mask(True if mask is None else mask, params)
-    moves = jax.tree.map(lambda flag, p: flag and is_floating(p), chosen, params)
+    trained = jax.tree.map(lambda flag, p: flag and is_floating(p), chosen, params)
 
-    def advance(move: bool, p: jax.Array, g: jax.Array) -> jax.Array:
-        if not move:
+    def probe(moves: bool, p: jax.Array, g: jax.Array) -> jax.Array:
+        if not moves:
             return p
         return (p - jnp.asarray(fraction * step, wide_dtype(p)) * g).astype(jnp.result_type(p))
 
-    def combine(move: bool, first: jax.Array, second: jax.Array) -> jax.Array:
-        if not move:
-            return first
-        weight = jnp.asarray(0.5 / fraction, wide_dtype(first))
-        return ((1 - weight) * first + weight * second).astype(jnp.result_type(first))
+    def difference(moves: bool, probed: jax.Array, g: jax.Array) -> jax.Array | None:
+        if not moves:
+            return None
+        dtype = wide_dtype(g)
+        return jnp.asarray(0.5 / fraction, dtype) * (jnp.asarray(probed, dtype) - g)
 
-    probed = gradient_at(jax.tree.map(advance, moves, params, grads))
-    blend = jax.tree.map(combine, moves, grads, probed)
-    finite = jnp.asarray(True)
-    for move, leaf in zip(jax.tree.leaves(moves), jax.tree.leaves(blend), strict=True):
-        if move:
-            finite &= jnp.isfinite(leaf).all()
+    probed = gradient(jax.tree.map(probe, trained, params, direction))
+    return jax.tree.map(difference, trained, probed, base)
 
-    def select(move: bool, p: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
-        if not is_floating(p):
-            return jnp.zeros_like(p)
-        return jnp.where(finite, new, old) if move else old
 
-    return jax.tree.map(select, moves, params, blend, grads), finite
+def _spare_frozen(change: jax.Array | None, update: jax.Array, base: jax.Array) -> Any:
+    """Keeps the zeros of a leaf that an earlier transformation froze, wholly or in part."""
+    if change is None:
+        return None
+    zero = update == 0
+    # The zeros of a true gradient, such as an idle unit's, may well differ at the probe.
+    frozen = jnp.all(zero) | jnp.any(zero & (base != 0))
+    return jnp.where(zero & frozen, 0, change)
+
+
+def _corrected(
+    grads: PyTree, correction: PyTree, params: PyTree, replicas: Replicas
+) -> tuple[PyTree, jax.Array]:
+    """Adds the correction if all of it is finite, and says whether it was."""
+    faults = sum((~jnp.isfinite(x).all() for x in jax.tree.leaves(correction)), jnp.float32(0))
+    finite = Replicas(replicas.parts).average(faults) == 0
+
+    def add(change: jax.Array | None, g: jax.Array, p: jax.Array) -> Any:
+        if change is None:
+            return g if p is None or is_floating(p) else jnp.zeros_like(p)
+        return jnp.where(finite, (g + change).astype(jnp.result_type(g)), g)
+
+    return jax.tree.map(add, correction, grads, params, is_leaf=_is_none), finite
 
 
 def _value_and_grad(
-    fn: Callable[[PyTree], Any], params: PyTree, has_aux: bool, axis_name: Hashable | None
+    fn: Callable[[PyTree], Any], params: PyTree, has_aux: bool, replicas: Replicas
 ) -> tuple[Any, PyTree]:
-    if axis_name is None:
-        return jax.value_and_grad(fn, has_aux=has_aux, allow_int=True)(params)
+    """`jax.value_and_grad` of the mean over the replicas."""
 
-    # `shard_map` sums the gradients of replicated inputs by itself only under `check_vma`.
-    # Averaging both the loss and the gradient is right with and without it.
-    def mean_fn(p: PyTree) -> Any:
-        loss, aux = fn(p) if has_aux else (fn(p), None)
-        return jax.lax.pmean(loss, axis_name), aux
+    def mean_loss(at: PyTree) -> Any:
+        loss, aux = fn(at) if has_aux else (fn(at), None)
+        return replicas.mean_loss(loss), aux
 
-    (loss, aux), grads = jax.value_and_grad(mean_fn, has_aux=True, allow_int=True)(params)
-    grads = jax.tree.map(lambda g: jax.lax.pmean(g, axis_name) if is_floating(g) else g, grads)
-    return ((loss, aux) if has_aux else loss), grads
+    (loss, aux), grads = jax.value_and_grad(mean_loss, has_aux=True, allow_int=True)(params)
+    mean = lambda g, p: replicas.mean_gradient(g, p) if is_floating(p) else g
+    return ((loss, aux) if has_aux else loss), jax.tree.map(mean, grads, params)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,9 @@ import landscape_jax
 
 RATE = 0.05
 STEPS = 4
+
+# Quantization levels have 16 significant bits, so rounding can move one by 3e-5.
+assert_close = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-5)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,16 +32,19 @@ class Subject:
     static_args: tuple = ()  # What `optax.inject_hyperparams` must leave alone.
     needs_value_fn: bool = False
     quantizes: bool = False  # Updates of quantized leaves are float32, or they would miss the grid.
+    needs_whole_layers: bool = False  # It refuses leaves that are split inside `shard_map`.
+    # It is another's code with other options, and so skips the tests that compile a wrapper.
+    alias: bool = False
     unchained: Callable | None = None  # Our part, where `factory` chains it with one of optax's.
 
     def __call__(self, rate=RATE, **options):
         return self.factory(**{self.rate_name: rate}, **dict(self.options), **options)
 
 
-def _loss_aware(learning_rate, mask=None):
-    return lab_jax.loss_aware(
-        optax.sgd(learning_rate, momentum=0.9), quantizer=lab_jax.ternary(), mask=mask
-    )
+def _loss_aware(learning_rate, axis_name=None):
+    options = {} if axis_name is None else {"axis_name": axis_name}
+    inner = optax.sgd(learning_rate, momentum=0.9)
+    return lab_jax.loss_aware(inner, quantizer=lab_jax.ternary(), **options)
 
 
 def _scale_by_kbfgs(learning_rate, mask=None):
@@ -45,28 +52,23 @@ def _scale_by_kbfgs(learning_rate, mask=None):
     return optax.chain(preconditioner, optax.scale_by_learning_rate(learning_rate))
 
 
-def _rk2(step_size, mask=None):
-    return optax.chain(landscape_jax.rk2(step_size, mask=mask), optax.sgd(step_size))
+def _rk2(step_size, mask=None, axis_name=None):
+    probe = landscape_jax.rk2(step_size, "midpoint", mask=mask, axis_name=axis_name)
+    return optax.chain(probe, optax.sgd(step_size))
 
+
+_kbfgs = functools.partial(Subject, needs_value_fn=True, needs_whole_layers=True)
 
 SUBJECTS = [
     Subject("lab", lab_jax.lab, quantizes=True),
-    Subject("bwn", lab_jax.bwn, quantizes=True),
-    Subject("binary_connect", lab_jax.binary_connect, quantizes=True),
+    Subject("bwn", lab_jax.bwn, quantizes=True, alias=True),
+    Subject("binary_connect", lab_jax.binary_connect, quantizes=True, alias=True),
     Subject("loss_aware", _loss_aware, quantizes=True),
-    Subject("kbfgs", kbfgs_jax.kbfgs, needs_value_fn=True),
-    Subject(
-        "kbfgs_limited",
-        kbfgs_jax.kbfgs,
-        (("memory", 2),),
-        static_args=("memory",),
-        needs_value_fn=True,
-    ),
-    Subject(
-        "scale_by_kbfgs", _scale_by_kbfgs, needs_value_fn=True, unchained=kbfgs_jax.scale_by_kbfgs
-    ),
-    Subject("kbfgs_2020", kbfgs_jax.kbfgs_2020, (("damping", 0.3),), needs_value_fn=True),
-    Subject("kbfgs_2021", kbfgs_jax.kbfgs_2021, (("damping", 1.0),), needs_value_fn=True),
+    _kbfgs("kbfgs", kbfgs_jax.kbfgs),
+    _kbfgs("kbfgs_limited", kbfgs_jax.kbfgs, (("memory", 2),), static_args=("memory",)),
+    _kbfgs("scale_by_kbfgs", _scale_by_kbfgs, unchained=kbfgs_jax.scale_by_kbfgs, alias=True),
+    _kbfgs("kbfgs_2020", kbfgs_jax.kbfgs_2020, (("damping", 0.3),)),
+    _kbfgs("kbfgs_2021", kbfgs_jax.kbfgs_2021, (("damping", 1.0),)),
     Subject(
         "rk2",
         _rk2,
@@ -128,3 +130,16 @@ def loop(subject, params, state=None, steps=range(STEPS)):
     for index in steps:
         params, state = one_step(params, state, batch_at(index))
     return params, state
+
+
+def plain_result(subject):
+    """Returns the parameters after the plain loop."""
+    return loop(subject, make_params())[0]
+
+
+def run(tx, params, **options):
+    return jax.jit(lambda params: scan(tx, params, **options))(params)
+
+
+def types(tree):
+    return jax.tree.map(jax.typeof, tree)

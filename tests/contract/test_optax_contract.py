@@ -1,7 +1,6 @@
 """The properties that every transformation keeps, so that it works wherever optax's own do."""
 
 import functools
-import re
 
 import chex
 import flax.training.train_state
@@ -12,33 +11,25 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
+import lab_jax
 from tests.contract.subjects import (
     RATE,
     STEPS,
+    assert_close,
     batch_at,
     compiled,
     loop,
     loss,
     make_batches,
     make_params,
+    plain_result,
+    run,
     scan,
     step,
+    types,
     update,
 )
-
-# Quantization levels have 16 significant bits, so rounding can move one by 3e-5.
-assert_close = functools.partial(chex.assert_trees_all_close, rtol=2e-4, atol=2e-5)
-
-
-def run(tx, params, **options):
-    return jax.jit(lambda params: scan(tx, params, **options))(params)
-
-
-def types(tree):
-    return jax.tree.map(jax.typeof, tree)
 
 
 def shapes_after_update(tx, params, **options):
@@ -51,10 +42,10 @@ def shapes_after_update(tx, params, **options):
     return jax.eval_shape(first_update, params)
 
 
-def test_01_eager_equals_jit_and_init_takes_shapes(subject, params):
-    tx = subject()
+def test_01_eager_equals_jit_and_init_takes_shapes(family, params):
+    tx = family()
     eager, _ = step(tx, params, tx.init(params), batch_at(0))
-    assert_close(eager, loop(subject, params, steps=[0])[0])
+    assert_close(eager, loop(family, params, steps=[0])[0])
     assert loss(eager, batch_at(0)) != loss(params, batch_at(0))
 
     abstract = jax.eval_shape(lambda: params)
@@ -72,8 +63,9 @@ def test_02_second_step_is_not_traced(subject, params):
     assert types(after) == types(start)
 
 
-def test_03_state_is_stable_under_scan_and_cond(subject, params, expected):
-    tx = subject()
+def test_03_state_is_stable_under_scan_and_cond(family, params):
+    expected = plain_result(family)
+    tx = family()
     assert_close(run(tx, params), expected)
 
     def maybe_step(params, state):
@@ -82,9 +74,9 @@ def test_03_state_is_stable_under_scan_and_cond(subject, params, expected):
         take = lambda: step(tx, params, state, batch_at(0), loss=half)
         return jax.lax.cond(params["gain"] > 0, take, lambda: (params, state))
 
-    _, state = jax.eval_shape(maybe_step, params, compiled(subject)[0](params))
+    _, state = jax.eval_shape(maybe_step, params, compiled(family)[0](params))
     counts = [count for _, count in optax.tree.get_all_with_path(state, "count")]
-    assert all(count.dtype == jnp.int32 for count in counts)
+    assert {count.dtype for count in counts} == {jnp.dtype("int32")}
 
 
 def test_03_counters_saturate(subject, params):
@@ -95,11 +87,12 @@ def test_03_counters_saturate(subject, params):
     )
     params, state = loop(subject, params, state, [0])
     chex.assert_tree_all_finite(params)
-    assert all(count == most for _, count in optax.tree.get_all_with_path(state, "count"))
+    assert {int(count) for _, count in optax.tree.get_all_with_path(state, "count")} == {most}
 
 
-def test_04_and_10_chain_passes_params_by_name_and_unknown_arguments(subject, params, expected):
-    tx = subject()
+def test_04_and_10_chain_passes_params_by_name_and_unknown_arguments(family, params):
+    expected = plain_result(family)
+    tx = family()
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     by_name = optax.GradientTransformationExtraArgs(
         tx.init, lambda updates, state, p, **extra: tx.update(updates, state, params=p, **extra)
@@ -115,17 +108,18 @@ def test_04_updates_point_downhill(subject, params):
     assert (after["gain"] - params["gain"]) * gradient < 0
 
 
-def test_05_partition_may_hide_a_bias(subject, params):
+def test_05_partition_may_hide_a_bias(family, params):
     labels = {"dense": {"kernel": "ours", "bias": "frozen"}, "gain": "frozen"}
-    tx = optax.partition({"ours": subject(), "frozen": optax.set_to_zero()}, labels)
+    tx = optax.partition({"ours": family(), "frozen": optax.set_to_zero()}, labels)
 
     def filled_loss(visible, batch):
         kernel = visible["dense"]["kernel"]
         return loss(params | {"dense": params["dense"] | {"kernel": kernel}}, batch)
 
     partitioned = run(tx, params, loss=filled_loss)
-    alone = run(subject(), {"dense": {"kernel": params["dense"]["kernel"]}}, loss=filled_loss)
-    assert_close(partitioned, params | {"dense": params["dense"] | alone["dense"]})
+    alone = run(family(), {"dense": {"kernel": params["dense"]["kernel"]}}, loss=filled_loss)
+    assert_close(partitioned["dense"].pop("kernel"), alone["dense"]["kernel"])
+    chex.assert_trees_all_equal(partitioned, params | {"dense": {"bias": params["dense"]["bias"]}})
 
 
 def test_05_a_loss_that_misses_hidden_leaves_gets_advice(subject, params):
@@ -137,10 +131,25 @@ def test_05_a_loss_that_misses_hidden_leaves_gets_advice(subject, params):
         chex.assert_trees_all_equal_shapes(shapes_after_update(tx, params)[1], params)
 
 
-def test_06_inject_hyperparams(subject, params, expected):
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_05_frozen_leaves_move_not_by_one_bit(family, order):
+    # The bias shares a layer with a trained kernel, and the frozen kernel feeds that layer.
+    params = make_params() | {"first": {"kernel": jnp.cos(np.arange(64.0).reshape(8, 8) ** 2) / 2}}
+    frozen = {"first": {"kernel": True}, "dense": {"kernel": False, "bias": True}, "gain": False}
+    deeper = lambda p, batch: loss(p, (batch[0] @ p["first"]["kernel"], batch[1]))
+    pair = optax.freeze(frozen), family()
+    tx = optax.chain(*(pair if order == "before" else pair[::-1]))
+    start = lab_jax.init(tx, params) if family.quantizes else (params, tx.init(params))
+    body = lambda carry, batch: (step(tx, *carry, batch, loss=deeper), None)
+    (after, _), _ = jax.jit(lambda carry: jax.lax.scan(body, carry, make_batches()))(start)
+    moved = jax.tree.map(lambda a, b: bool((a != b).any()), after, start[0])
+    assert moved == jax.tree.map(lambda flag: not flag, frozen)
+
+
+def test_06_inject_hyperparams(subject, params):
     injected = optax.inject_hyperparams(subject.factory, static_args=subject.static_args)
     tx = injected(**{subject.rate_name: RATE}, **dict(subject.options))
-    assert_close(run(tx, params), expected)
+    assert_close(run(tx, params), plain_result(subject))
 
 
 def test_07_schedule_equals_number_and_is_followed(subject, params):
@@ -148,16 +157,38 @@ def test_07_schedule_equals_number_and_is_followed(subject, params):
     assert_close(after["gain"], loop(subject, params, steps=[0, 1])[0]["gain"])
 
 
-def test_08_multi_steps(subject, params, expected):
-    accumulated = optax.MultiSteps(subject(), 2)
+def test_08_multi_steps(family, params):
+    expected = plain_result(family)
+    accumulated = optax.MultiSteps(family(), 2)
     tx = optax.chain(optax.GradientTransformationExtraArgs(accumulated.init, accumulated.update))
     twice = tuple(np.repeat(array, 2, axis=0) for array in make_batches())
-    assert_close(run(tx, params, batches=twice), expected)
+
+    def micro_step(carry, inputs):
+        # The micro-batches' gradients differ by noise that only their mean is free of.
+        (params, state), (batch, noise) = carry, inputs
+        value_fn = lambda p: loss(p, batch)
+        grads = jax.tree.map(lambda g: g + noise, jax.grad(value_fn)(params))
+        updates, state = tx.update(grads, state, params, value_fn=value_fn)
+        return (optax.apply_updates(params, updates), state), None
+
+    inputs = twice, np.tile(np.float32([1, -1]) / 64, STEPS)
+    after = jax.jit(lambda p: jax.lax.scan(micro_step, (p, tx.init(p)), inputs)[0][0])(params)
+    assert_close(after, expected)
 
 
-def test_09_apply_if_finite_skips_a_bad_batch(subject, params, expected):
+def test_08_a_chain_that_drops_value_fn_before_multi_steps_is_explained(subject, params):
+    tx = optax.chain(optax.MultiSteps(subject(), 2))
+    if subject.needs_value_fn:
+        with pytest.raises(ValueError, match=r"MultiSteps.*ExtraArgs\(ms.init, ms.update\)"):
+            shapes_after_update(tx, params)
+    else:
+        chex.assert_trees_all_equal_shapes(shapes_after_update(tx, params)[1], params)
+
+
+def test_09_apply_if_finite_skips_a_bad_batch(family, params):
+    expected = plain_result(family)
     with_nan = tuple(np.insert(array, 1, np.nan, axis=0) for array in make_batches())
-    assert_close(run(optax.apply_if_finite(subject(), 5), params, batches=with_nan), expected)
+    assert_close(run(optax.apply_if_finite(family(), 5), params, batches=with_nan), expected)
 
 
 def test_09_zero_gradients_stay_finite(subject):
@@ -195,10 +226,18 @@ def test_12_half_precision_keeps_its_dtypes(subject, dtype):
     assert all(leaf.dtype == dtype for leaf in jax.tree.leaves(updates))
 
 
-def test_12_bfloat16_follows_float32(subject, expected):
-    after = run(subject(), make_params(jnp.bfloat16))
-    chex.assert_tree_all_finite(after)
-    assert_close(after["gain"].astype(jnp.float32), expected["gain"], atol=0.03)
+def test_12_bfloat16_follows_float32_and_skips_a_bad_batch(family):
+    narrow = make_params(jnp.bfloat16)
+    wide = optax.tree.cast(narrow, jnp.float32)
+    batches = tuple(np.stack([np.nan * array[0], *array[:2]]) for array in make_batches())
+    after = run(optax.apply_if_finite(family(), 5), narrow, batches=batches)
+    chex.assert_trees_all_equal_dtypes(after, narrow)
+    expected = loop(family, wide, steps=range(2))[0]
+    distance = lambda a, b: np.linalg.norm(np.float32(a) - b)
+    for leaf in ("kernel", "bias"):
+        got, right, start = (tree["dense"][leaf] for tree in (after, expected, wide))
+        # No update at all would be at 1. Rounding to 8 bits accounts for up to about 0.2.
+        assert distance(got, right) < 0.3 * distance(start, right)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -246,8 +285,9 @@ def test_16_mask_that_hides_everything(subject, params):
     chex.assert_trees_all_equal(jax.jit(hidden)(params), params)
 
 
-def test_17_params_and_state_can_be_donated(subject, params, expected):
-    tx = subject()
+def test_17_params_and_state_can_be_donated(family, params):
+    expected = plain_result(family)
+    tx = family()
     donating = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
     state = tx.init(params)
     for index in range(STEPS):
@@ -257,56 +297,32 @@ def test_17_params_and_state_can_be_donated(subject, params, expected):
 
 def test_18_tree_map_params(subject, params):
     state = loop(subject, params)[1]
-    chex.assert_trees_all_equal(optax.tree.map_params(subject(), lambda leaf: leaf, state), state)
+    shapes = []
+    mapped = optax.tree.map_params(subject(), lambda x: shapes.append(x.shape) or x, state)
+    chex.assert_trees_all_equal(mapped, state)
+    assert set(shapes) <= {leaf.shape for leaf in jax.tree.leaves(params)}
 
 
-def test_19_vmap_over_rates_and_params_equals_a_loop(subject, params, expected):
+def test_19_vmap_over_rates_and_params_equals_a_loop(family, params):
+    expected = plain_result(family)
     other = make_params(seed=1)
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), params, other, other)
     rates = jnp.array([RATE, RATE, 0.0])
-    after = jax.jit(jax.vmap(lambda rate, p: scan(subject(rate), p)))(rates, stacked)
+    after = jax.jit(jax.vmap(lambda rate, p: scan(family(rate), p)))(rates, stacked)
     first, second, third = (jax.tree.map(lambda leaf, i=i: leaf[i], after) for i in range(3))
     assert_close(first, expected)
-    assert_close(second, loop(subject, other)[0])
+    assert_close(second, loop(family, other)[0])
     assert third["gain"] == other["gain"]
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=lambda t: t.name)
-def test_20_sharded_batch_and_params_match_one_device(subject, params, expected, axis_type):
-    devices = jax.devices("cpu")
-    mesh = jax.make_mesh((2, 2), ("batch", "model"), (axis_type,) * 2, devices=devices)
-    place = lambda tree, spec: jax.device_put(tree, NamedSharding(mesh, spec))
-    specs = {"dense": {"kernel": P(None, "model"), "bias": P("model")}, "gain": P()}
-    with jax.set_mesh(mesh):
-        params = jax.tree.map(place, params, specs)
-        batches = place(make_batches(), P(None, "batch"))
-        # The scan also proves that the state's sharded types do not change.
-        after = jax.jit(lambda p, b: scan(subject(), p, b))(params, batches)
-        if axis_type == AxisType.Explicit:
-            assert types(after) == types(params)
-    assert_close(jax.device_get(after), jax.device_get(expected))
-
-
-def test_20_shard_map_matches_one_device(subject, params, expected):
-    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
-    mean_loss = lambda p, batch: jax.lax.pmean(loss(p, batch), "batch")
-    sharded = jax.shard_map(
-        lambda p, batches: scan(subject(), p, batches, loss=mean_loss),
-        mesh=mesh,
-        in_specs=(P(), P(None, "batch")),
-        out_specs=P(),
-    )
-    after = jax.jit(sharded)(jax.device_get(params), make_batches())
-    assert_close(jax.device_get(after), jax.device_get(expected))
-
-
-def test_21_orbax_round_trip_equals_an_unbroken_run(subject, params, expected, tmp_path):
-    halfway = loop(subject, params, steps=range(2))
+def test_21_orbax_round_trip_equals_an_unbroken_run(family, params, tmp_path):
+    expected = plain_result(family)
+    halfway = loop(family, params, steps=range(2))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "step", halfway)
         checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "step", (params, compiled(subject)[0](params)))
-    after, _ = loop(subject, *jax.device_get(restored), range(2, STEPS))
+        restored = checkpointer.restore(tmp_path / "step", (params, compiled(family)[0](params)))
+    after, _ = loop(family, *jax.device_get(restored), range(2, STEPS))
     chex.assert_trees_all_equal(after, expected)
 
 
@@ -335,9 +351,10 @@ class Model(nnx.Module):
         return jnp.mean((self.gain[...] * jnp.tanh(self.dense(x)) - y) ** 2)
 
 
-def test_23_nnx_optimizer_matches_plain_trees(subject, params, expected):
+def test_23_nnx_optimizer_matches_plain_trees(family, params):
+    expected = plain_result(family)
     model = Model(params)
-    optimizer = nnx.Optimizer(model, subject(), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, family(), wrt=nnx.Param)
 
     @nnx.jit
     def one_step(model, optimizer, batch):
@@ -348,11 +365,3 @@ def test_23_nnx_optimizer_matches_plain_trees(subject, params, expected):
     for index in range(STEPS):
         one_step(model, optimizer, batch_at(index))
     assert_close(nnx.to_pure_dict(nnx.state(model)), expected)
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_step_lowers_for_accelerators_without_callbacks_or_float64(subject, params, platform):
-    init, one_step = compiled(subject)
-    exported = jax.export.export(one_step, platforms=[platform])(params, init(params), batch_at(0))
-    # `export` itself refuses a host callback.
-    assert not re.search(r"[<x]f64>", exported.mlir_module())

@@ -148,16 +148,71 @@ def test_nnx_optimizer_forwards_the_loss():
     close(flat(nnx.state(model)), flat(descend(tx, value_fn, start, 1)))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_replicas_average_both_gradients(check_vma):
+@pytest.mark.parametrize("kind", ["shard_map", "unchecked", "vmap"])
+@pytest.mark.parametrize("named", [True, False], ids=["axis_name", "averaged_loss"])
+def test_replicas_average_both_gradients(kind, named):
     params, batch = mlp(0), examples(8)
-    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
-    local = rk2_value_and_grad(loss, 0.5, axis_name="data")
-    split = jax.shard_map(
-        local, mesh=mesh, in_specs=(P(), P("data")), out_specs=P(), check_vma=check_vma
+    averaged = lambda *args: jax.lax.pmean(loss(*args), "data")
+    local = (
+        rk2_value_and_grad(loss, 0.5, axis_name="data")
+        if named
+        else rk2_value_and_grad(averaged, 0.5)
     )
     whole = jax.jit(rk2_value_and_grad(loss, 0.5))(params, batch)
+    if kind == "vmap":
+        batch = jax.tree.map(lambda x: x.reshape(4, 2, *x.shape[1:]), batch)
+        split = jax.vmap(local, (None, 0), None, axis_name="data")
+    else:
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+        specs = {"in_specs": (P(), P("data")), "out_specs": P()}
+        split = jax.shard_map(local, mesh=mesh, **specs, check_vma=kind == "shard_map")
     close(flat(jax.jit(split)(params, batch)), flat(whole))
+
+
+@pytest.mark.parametrize("method", ["midpoint", "ralston", "heun"])
+def test_multi_steps_keeps_the_accumulated_gradient(method):
+    # The micro-batches share their curvature, so the last one's correction is that of the mean.
+    quadratic = lambda target: lambda p: jnp.sum(jnp.array([1.0, 3.0]) * (p - target) ** 2)
+    tx, start = optax.chain(rk2(0.1, method), optax.sgd(0.1)), jnp.array([1.0, -2.0])
+    accumulating = optax.MultiSteps(tx, 2)
+    state = accumulating.init(start)
+    for value_fn in map(quadratic, (5.0, -1.0)):
+        grads = jax.grad(value_fn)(start)
+        updates, state = accumulating.update(grads, state, start, value_fn=value_fn)
+    close(start + updates, descend(tx, quadratic(2.0), start, 1))
+
+
+def test_weight_decay_before_it_is_kept_and_grad_spares_a_pass():
+    tx, theta, calls = optax.chain(optax.add_decayed_weights(2.0), rk2(0.1, "midpoint")), 1.0, []
+    value_fn = lambda p: calls.append(p) or quartic(p)
+    for extra, passes in [({}, 2), ({"grad": 1.0}, 1)]:
+        calls.clear()
+        updates, _ = tx.update(jnp.float32(1), tx.init(theta), theta, value_fn=value_fn, **extra)
+        close(updates, 2 + (1 - 0.05 * 3) ** 3)
+        assert len(calls) == passes
+
+
+def test_zeros_stay_zero_if_frozen_but_not_if_the_gradient_was_zero():
+    # The gradient by b[1:] is zero at the start, and not at the probe.
+    value_fn = lambda p: (p["a"] - 1) ** 2 + p["b"][0] ** 2 + p["a"] * p["b"][1:].sum()
+    params, tx = {"a": jnp.float32(0), "b": jnp.ones(3).at[1:].set(0.5)}, rk2(0.1)
+
+    def moves(*kept):
+        grads = jax.grad(value_fn)(params)
+        grads["b"] *= jnp.array(kept)
+        return (tx.update(grads, tx.init(params), params, value_fn=value_fn)[0]["b"] != 0).tolist()
+
+    assert moves(1, 1, 1) == [True] * 3
+    assert moves(0, 0, 0) == [False] * 3
+
+
+def test_a_compiled_step_takes_two_gradients_not_three():
+    def products(tx):
+        step = jax.jit(lambda p, batch: descend(tx, lambda p: loss(p, batch), p, 2))
+        return step.lower(mlp(0), examples()).compile().as_text().count(" dot(")
+
+    plain = products(optax.chain(optax.sgd(0.1)))
+    assert products(optax.chain(rk2(0.1), optax.sgd(0.1))) == 2 * plain > 0
 
 
 def test_accumulating_inside_the_loss_equals_the_whole_batch():

@@ -71,7 +71,8 @@ class Network(Reservation):
         else:
             self.trace = passes.trace_loss(lambda p: (value_fn(p), None), params)
         self.layers = find(self.trace, self.paths, self.shapes, self.options, self.selected)
-        self._replicas = Replicas.find(scope.axis_name, self._leaves, self.trace.loss_type)
+        found = Replicas.find(scope.axis_name, self._leaves, self.trace.body.program)
+        self._replicas = found.whole("K-BFGS")
         self._stacks: dict[str, list[Layer]] = {}
         for layer in self.layers:
             self._stacks.setdefault(str(layer.option.block), []).append(layer)
