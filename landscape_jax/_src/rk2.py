@@ -53,9 +53,9 @@ def rk2(
 
     g need not be ∇L(θ): `optax.MultiSteps` may have accumulated it, or an earlier transformation
     added weight decay. What an earlier transformation froze stays zero. Where g is ∇L(θ), `jit`
-    computes it once, so a step costs one more gradient; pass `grad=`, as to optax's line searches,
-    to be sure of that. Keep it outside `optax.masked` and `optax.partition`, which hide leaves
-    that the loss needs.
+    usually computes it once, so that a step costs one more gradient; pass `grad=`, as to optax's
+    line searches, to be sure of that. Keep it outside `optax.masked` and `optax.partition`, which
+    hide leaves that the loss needs.
 
     Args:
         step_size: The probe's step, a number or a schedule; usually the learning rate.

@@ -208,8 +208,11 @@ def test_zeros_stay_zero_if_frozen_but_not_if_the_gradient_was_zero():
 
 def test_a_compiled_step_takes_two_gradients_not_three():
     def products(tx):
-        step = jax.jit(lambda p, batch: descend(tx, lambda p: loss(p, batch), p, 2))
-        return step.lower(mlp(0), examples()).compile().as_text().count(" dot(")
+        def step(params, batch):
+            value_fn = lambda p: loss(p, batch)
+            return tx.update(jax.grad(value_fn)(params), tx.init(params), params, value_fn=value_fn)
+
+        return jax.jit(step).lower(mlp(0), examples()).compile().as_text().count(" dot(")
 
     plain = products(optax.chain(optax.sgd(0.1)))
     assert products(optax.chain(rk2(0.1), optax.sgd(0.1))) == 2 * plain > 0
