@@ -1,17 +1,19 @@
 """The `lossax` command. JAX loads inside each subcommand, so that `--help` is quick."""
 
+import contextlib
 import dataclasses
 import enum
 import os
+import signal
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from . import experiments
-from .errors import UsageError
+from .errors import Terminated, UsageError
 from .harness.settings import override
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # A mistyped option then ends in one line, not in a box.
 )
 
 Scale = enum.StrEnum("Scale", ["smoke", "small", "paper"])
@@ -40,8 +43,8 @@ def demo(
     """Run all four methods, on embedded digits by default."""
     from .demo import run_demo
 
-    out = _writable(out or Path("runs/demo"))
-    _finish(run_demo(dataset or "digits", data_dir, seed), out)
+    with _own(out or Path("runs/demo")) as out:
+        _finish(run_demo(dataset or "digits", data_dir, seed), out)
 
 
 @app.command("list")
@@ -68,24 +71,41 @@ def run(
     distributed: Annotated[
         bool, typer.Option("--distributed", help="Join a multi-host job; see docs/scaling.md.")
     ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show the traceback of a failure with your settings.")
+    ] = False,
 ) -> None:
     """Run an experiment on all devices. The same command resumes it."""
-    if distributed:
-        _join_hosts()
+    if distributed:  # Before anything touches a device.
+        from .harness import cluster
+
+        cluster.join()
+    module = experiments.load(name)
+    changes = _assignments(module.SCALES[scale], dataset, assignments or [])
+    settings = override(module.SCALES[scale], changes)
     from .harness.report import Report
     from .harness.run import Run, TraceRun
 
-    module = experiments.load(name)
-    settings = _settings(module, scale, dataset, assignments or [])
     facts = {"scale": str(scale), "seed": seed} | dataclasses.asdict(settings)
-    report = Report(name, experiments.summary(module), facts)
     out = out or Path("runs", f"{name}-{scale}")
-    if trace:
-        getattr(module, "trace", module.main)(TraceRun(report, out, seed=seed), settings)
-        print(f"{name} traces with", *(f"{key} = {facts[key]}" for key in facts), sep="\n  ")
-        return
-    module.main(Run(report, _writable(out), seed=seed, data_dir=data_dir), settings)
-    _finish(report, out)
+
+    def rehearse(real: Run | None) -> None:
+        tracing = TraceRun(Report(name, "", facts), out, seed=seed, real=real)
+        getattr(module, "trace", module.main)(tracing, settings)
+
+    with _blaming(name, [] if debug else changes):
+        if trace:
+            rehearse(None)
+            print(f"{name} traces with", *(f"{key} = {facts[key]}" for key in facts), sep="\n  ")
+            return
+        with _own(out) as out:
+            report = Report(name, experiments.summary(module), facts)
+            real = Run(report, out, seed=seed, data_dir=data_dir)
+            rehearse(real)  # The last arm's missing data or unfit size is found before the first.
+            module.main(real, settings)
+            if not any(report.tables.values()):
+                raise UsageError(f"{name} has nothing to run with {' '.join(changes)}.")
+            _finish(report, out)
 
 
 @app.command()
@@ -107,66 +127,96 @@ def speed(
 
     # A persistent cache would hide compilation from the first call's time.
     jax.config.update("jax_enable_compilation_cache", size == Size.smoke)
-    out = _writable(out or Path("runs/speed"))
     report = Report("speed", "Median times, side by side in one run.", {"size": str(size)})
-    for name, case in select(cases or ()).items():
-        print(f"timing {name}", file=sys.stderr, flush=True)
-        case(bench := Bench(size, data_dir))
-        report.table(name, bench.rows)
-        report.write(out)  # An interrupted run keeps the cases that it finished.
-    _finish(report, out)
+    chosen = select(cases or ())
+    with _own(out or Path("runs/speed")) as out:
+        for name, case in chosen.items():
+            print(f"timing {name}", file=sys.stderr, flush=True)
+            case(bench := Bench(size, data_dir))
+            report.table(name, bench.rows)
+            report.write(out)  # An interrupted run keeps the cases that it finished.
+        _finish(report, out)
 
 
 @app.command()
 def download(name: str) -> None:
-    """Fetch and decode a data set through tensorflow-datasets."""
-    from .data import tfds
+    """Fetch a data set through tensorflow-datasets, or OWNER/MODEL from the Hugging Face hub."""
+    from .data import features, tfds
+    from .models import pretrained
 
-    tfds.download(name)
-    print(f"{name} is in {tfds.cache_dir()}")
+    if name.startswith("timm/"):
+        features.extractor(name.removeprefix("timm/"))
+        print(f"{name} is in the hub's cache")
+    elif "/" in name:
+        print(f"{name} is in {pretrained.folder(name)}")
+    else:
+        tfds.download(name)
+        print(f"{name} is in {tfds.cache_dir()}")
 
 
 def main() -> None:
     """Runs the command line, and reports a fault of the user's in one line."""
+    if sys.argv[1:2] in (["demo"], ["run"], ["speed"]):
+        # A cluster's nodes often have no network, and would wait for the hub until it times out.
+        os.environ["HF_HUB_OFFLINE"] = "1"
     try:
         app(prog_name="lossax")
-    except (UsageError, ModuleNotFoundError) as error:
-        sys.exit(f"lossax: {' '.join(str(error).split())}")
+    except Terminated as stop:
+        print(f"lossax: {stop}. The same command resumes it.", file=sys.stderr)
+        sys.exit(128 + signal.SIGTERM)
+    except Exception as error:
+        if (line := _explanation(error)) is None:
+            raise
+        sys.exit(f"lossax: {' '.join(line.split())}")
 
 
-def _settings(module: ModuleType, scale: str, dataset: str | None, assignments: list[str]) -> Any:
-    settings = module.SCALES[scale]
-    if dataset is not None:
-        field = "datasets" if hasattr(settings, "datasets") else "dataset"
-        assignments = [f"{field}={dataset}", *assignments]
-    return override(settings, assignments)
+def _explanation(error: Exception) -> str | None:
+    """Returns what to tell the user, or `None` if the fault may be ours."""
+    if isinstance(error, UsageError | ModuleNotFoundError):
+        return str(error)
+    # XLA and TensorStore report a lack of memory and of disk space under this one name.
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        cause = str(error).partition("\n")[0][:200]
+        return f"Out of memory or disk space ({cause}): free some, or choose smaller sizes."
+    if isinstance(error, OSError):
+        return f"Cannot read or write a file ({error}): mend that, and repeat the command."
+    return None
 
 
-def _writable(out: Path) -> Path:
-    """Fails before the work, rather than after it, if the results cannot be kept."""
+@contextlib.contextmanager
+def _blaming(name: str, changes: list[str]) -> Iterator[None]:
+    """Puts a failure down to the user's changes, if there are any: the scales are tested."""
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        if not os.access(out, os.W_OK):
-            raise PermissionError("permission denied")
-    except OSError as error:
-        raise UsageError(f"Cannot write to {out} ({error}): choose another --out.") from None
-    return out
-
-
-def _join_hosts() -> None:
-    """Starts JAX's distributed runtime, which finds Slurm, MPI, Kubernetes and TPU jobs itself."""
-    import jax
-
-    count, rank = (os.environ.get(name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
-    try:
-        jax.distributed.initialize(
-            num_processes=int(count) if count else None, process_id=int(rank) if rank else None
-        )
-    except ValueError as error:
+        yield
+    except Exception as error:
+        if not changes or _explanation(error):
+            raise
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise UsageError(
-            f"Cannot join a job ({error}): start under Slurm or MPI, or set "
-            "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID."
+            f"{name} fails with {' '.join(changes)} ({cause}). Change that, or add --debug to "
+            "see where."
         ) from None
+
+
+def _assignments(settings: Any, dataset: str | None, assignments: list[str]) -> list[str]:
+    if dataset is None:
+        return assignments
+    return [f"{'datasets' if hasattr(settings, 'datasets') else 'dataset'}={dataset}", *assignments]
+
+
+@contextlib.contextmanager
+def _own(out: Path) -> Iterator[Path]:
+    """Locks the folder, and so fails before the work if the results cannot be kept there."""
+    from _lossax.io.files import lock
+
+    with contextlib.ExitStack() as stack:
+        try:
+            folder = stack.enter_context(lock(out, "--out", folder=True))
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to {out} ({error}): choose another --out.") from None
+        yield folder
 
 
 def _finish(report: "Report", out: Path) -> None:

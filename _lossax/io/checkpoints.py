@@ -3,6 +3,8 @@
 The state must be readable in each process. Only the first process writes, and none waits.
 """
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +28,36 @@ def save_checkpoint(folder: Path, step: int, state: PyTree, notes: Any) -> None:
 
 
 def restore_notes(folder: Path) -> Any:
-    """Returns the checkpoint's notes, or `None` if there is no checkpoint."""
+    """Returns the checkpoint's notes, or `None` if there is no checkpoint.
+
+    Raises:
+        ValueError: If it is damaged.
+    """
     if not folder.exists():
         return None
     import orbax.checkpoint as ocp
 
-    with _manager(folder) as manager:
+    with _reading(folder) as manager:
         if (step := manager.latest_step()) is None:
             return None
         return manager.restore(step, args=ocp.args.Composite(notes=ocp.args.JsonRestore()))["notes"]
 
 
 def restore_state(folder: Path, like: PyTree) -> PyTree:
-    """Returns the checkpoint's state, on the host, in the structure of `like`."""
+    """Returns the checkpoint's state, on the host, in the structure of `like`.
+
+    Raises:
+        ValueError: If it is damaged, or its arrays are not those of `like`.
+    """
     import orbax.checkpoint as ocp
 
-    wanted = ocp.args.Composite(state=ocp.args.StandardRestore(_arrays(like)))
-    with _manager(folder) as manager:
+    blanks = _arrays(like)
+    wanted = ocp.args.Composite(state=ocp.args.StandardRestore(blanks))
+    with _reading(folder) as manager:
         arrays = manager.restore(manager.latest_step(), args=wanted)["state"]
+        # Orbax does not compare the shapes of NumPy arrays.
+        if list(map(np.shape, arrays)) != list(map(np.shape, blanks)):
+            raise ValueError("its arrays have other shapes")
     targets, structure = jax.tree.flatten(like)
     return jax.tree.unflatten(
         structure,
@@ -54,6 +68,21 @@ def restore_state(folder: Path, like: PyTree) -> PyTree:
             for array, leaf in zip(arrays, targets, strict=True)
         ],
     )
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[Any]:
+    try:
+        with _manager(folder) as manager:
+            yield manager
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # Orbax passes on whatever TensorStore or JSON raise, or a bare one.
+        cause = str(error).partition("\n")[0][:200]
+        raise ValueError(
+            f"The checkpoint in {folder} is damaged or holds another state ({cause}). Delete the "
+            "folder to train from the start."
+        ) from error
 
 
 def _manager(folder: Path) -> Any:

@@ -1,22 +1,19 @@
 """Image and text sets: embedded, from a folder of files, or from tensorflow-datasets."""
 
 import dataclasses
-import zipfile
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import UsageError
-from . import tfds
+from . import npz, tfds
 
-MAX_NPZ_BYTES = 16 * 2**30
 MAX_TEXT_BYTES = 2**30
 MAX_CLASSES = 100_000
 MIN_TRAIN_IMAGES = 10
 
-_NPZ_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
+_KEYS = ("train_images", "train_labels", "test_images", "test_labels")
 _TEXT_SPLITS = ("train", "valid", "test")
 
 
@@ -57,8 +54,8 @@ class Text(NamedTuple):
 
 def load_images(name: str, data_dir: Path | None = None) -> Images:
     """Reads ``NAME.npz`` from ``data_dir``, else the embedded or tensorflow-datasets set."""
-    if (path := _find(f"{name}.npz", data_dir)) is not None:
-        return _checked_images(_read_npz(path), str(path))
+    if (path := _find(name, ".npz", data_dir)) is not None:
+        return _checked_images(npz.read(path), str(path))
     if name == "digits":
         return _checked_images(_digits(), name)
     if name in tfds.CATALOG:
@@ -72,10 +69,12 @@ def load_text(name: str, data_dir: Path | None = None, *, words: bool = False) -
     The tokens are characters, or with ``words`` the words and line ends. ``python_docs``, the
     language reference that comes with Python, needs no file.
     """
-    if (path := _find(f"{name}.txt", data_dir)) is not None:
+    if (path := _find(name, ".txt", data_dir)) is not None:
         parts = [_read_text(path)]
-    elif (path := _find(f"{name}.train.txt", data_dir)) is not None:
-        parts = [_read_text(path.parent / f"{name}.{split}.txt") for split in _TEXT_SPLITS]
+    elif (path := _find(name, ".train.txt", data_dir)) is not None:
+        suffixes = (f".{split}.txt" for split in _TEXT_SPLITS)
+        paths = (_find(name, s, data_dir) or path.with_name(Path(name).name + s) for s in suffixes)
+        parts = list(map(_read_text, paths))
     elif name == "python_docs":
         from pydoc_data.topics import topics
 
@@ -109,19 +108,23 @@ def blank_text(*, words: bool = False) -> Text:
     return Text(train, valid, test, tuple(map(str, range(symbols))))
 
 
-def _find(file_name: str, data_dir: Path | None) -> Path | None:
+def _find(name: str, suffix: str, data_dir: Path | None) -> Path | None:
+    """Returns the file, whose suffix may be in capitals and may be part of ``name``."""
     if data_dir is None:
         return None
     if not data_dir.is_dir():
         raise UsageError(f"{data_dir} is not a folder: give --data-dir the folder with the data.")
-    path = data_dir / file_name
-    return path if path.exists() else None
+    stem = name[: -len(suffix)] if name.lower().endswith(suffix) else name
+    last = Path(suffix).suffix or suffix
+    spellings = (suffix, suffix.removesuffix(last) + last.upper(), suffix.upper())
+    return next(filter(Path.exists, (data_dir / (stem + end) for end in spellings)), None)
 
 
 def _not_found(
     kind: str, name: str, suffix: str, known: list[str], data_dir: Path | None
 ) -> UsageError:
-    files = sorted(path.stem for path in data_dir.glob(f"*{suffix}")) if data_dir else []
+    paths = data_dir.iterdir() if data_dir else ()
+    files = sorted(path.stem for path in paths if path.suffix.lower() == suffix)
     return UsageError(
         f"Unknown {kind} data set {name!r}: choose one of {', '.join(dict.fromkeys(files + known))}"
         f", or give --data-dir a folder that holds {name.removesuffix(suffix)}{suffix}."
@@ -137,24 +140,7 @@ def _digits() -> dict[str, np.ndarray]:
     images, labels = np.round(digits.images * 255 / 16).astype(np.uint8), digits.target
     train, test = order[:1500], order[1500:]
     arrays = (images[train], labels[train], images[test], labels[test])
-    return dict(zip(_NPZ_KEYS, arrays, strict=True))
-
-
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    remedy = f"save it with numpy.savez, holding {', '.join(_NPZ_KEYS)}."
-    try:
-        with zipfile.ZipFile(path) as archive:
-            sizes = {Path(item.filename).stem: item.file_size for item in archive.infolist()}
-            if missing := [key for key in _NPZ_KEYS if key not in sizes]:
-                raise UsageError(f"{path} has no {', '.join(missing)}: {remedy}")
-            if sum(sizes[key] for key in _NPZ_KEYS) > MAX_NPZ_BYTES:
-                raise UsageError(
-                    f"{path} unpacks to over {MAX_NPZ_BYTES >> 30} GiB: save a part of the set."
-                )
-        with np.load(path, allow_pickle=False) as arrays:
-            return {key: np.asarray(arrays[key]) for key in _NPZ_KEYS}
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise UsageError(f"{path} cannot be read ({error}): {remedy}") from None
+    return dict(zip(_KEYS, arrays, strict=True))
 
 
 def _checked_images(arrays: dict[str, np.ndarray], source: str) -> Images:
@@ -167,28 +153,21 @@ def _checked_images(arrays: dict[str, np.ndarray], source: str) -> Images:
     def split(name: str, minimum: int) -> tuple[np.ndarray, np.ndarray]:
         images, labels = arrays[f"{name}_images"], arrays[f"{name}_labels"]
         images = images[..., None] if images.ndim == 3 else images
-        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
-        require(
-            images.dtype == np.uint8,
-            f"{name}_images is {images.dtype}; save the pixels as uint8, from 0 to 255",
-        )
         require(
             images.ndim == 4 and images.shape[-1] in (1, 3) and 0 not in images.shape[1:],
             f"{name}_images has shape {arrays[f'{name}_images'].shape}; save it as "
             "(count, height, width, 1 or 3)",
         )
         require(
-            labels.shape == images.shape[:1] and labels.dtype.kind in "biu",
-            f"{name}_labels is {labels.dtype} of shape {labels.shape}; save one integer for each "
-            f"of the {len(images)} images",
+            len(labels) == len(images),
+            f"{name}_labels holds {len(labels)}; save one for each of the {len(images)} images",
         )
         require(
             len(images) >= minimum, f"{name}_images holds {len(images)}; save at least {minimum}"
         )
         require(
-            labels.min() >= 0 and labels.max() < MAX_CLASSES,
-            f"{name}_labels runs from {labels.min()} to {labels.max()}; number the classes from 0 "
-            f"to at most {MAX_CLASSES - 1}",
+            labels.max() < MAX_CLASSES,
+            f"it has over {MAX_CLASSES:,} different labels; save each image's class",
         )
         return images, labels.astype(np.int32)
 

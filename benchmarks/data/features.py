@@ -23,8 +23,8 @@ def image_features(images: np.ndarray, name: str, batch_size: int = 50) -> np.nd
 
     Args:
         images: Shape `(count, height, width, 1 or 3)`: uint8, or floats in [0, 1].
-        name: `"pixels"`, or a timm network, whose pooled last layer is used. Pictures are resized
-            and normalized as that network expects.
+        name: `"pixels"`, or a timm network, whose pooled last layer is used. Pictures are resized,
+            cropped and normalized by timm, as it does to evaluate that network.
         batch_size: Pictures in a forward pass; it does not affect the result.
     """
     check_count("batch_size", batch_size)
@@ -40,33 +40,33 @@ def image_features(images: np.ndarray, name: str, batch_size: int = 50) -> np.nd
     network = extractor(name)
     batches = (images[start : start + batch_size] for start in range(0, len(images), batch_size))
     levels = (batch if eight_bit else np.rint(255.0 * batch) for batch in batches)
-    return np.concatenate([network(batch.astype(np.float32) / 255) for batch in levels])
+    return np.concatenate([network(batch.astype(np.uint8)) for batch in levels])
 
 
 @functools.cache
 def extractor(name: str) -> Callable[[np.ndarray], np.ndarray]:
-    """Loads the function from a batch of pictures in [0, 1] to its features."""
+    """Loads the function from a batch of 8-bit pictures to its features."""
     if name == PIXELS:
-        return lambda batch: batch.reshape(len(batch), -1)
+        return lambda batch: batch.reshape(len(batch), -1) / np.float32(255)
     timm, torch = import_extra("timm", "features"), import_extra("torch", "features")
     try:
         model = timm.create_model(name, pretrained=True, num_classes=0).eval()
     except (OSError, RuntimeError) as error:
         raise UsageError(
-            f"Cannot load the network {name!r} ({error}): check the name and the connection, or "
-            f"use --set features={PIXELS}."
+            f"Cannot load the network {name!r} ({type(error).__name__}): check the name and run "
+            f"`lossax download timm/{name}` where there is a connection, or use --set "
+            f"features={PIXELS}."
         ) from None
-    config, device = model.pretrained_cfg, "cuda" if torch.cuda.is_available() else "cpu"
-    mean, deviation = (
-        torch.tensor(config[k], device=device)[:, None, None] for k in ("mean", "std")
-    )
+    from PIL import Image  # timm needs it too.
+
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device)
 
     @torch.inference_mode()
     def network(batch: np.ndarray) -> np.ndarray:
-        x = torch.from_numpy(batch).to(device).permute(0, 3, 1, 2).expand(-1, 3, -1, -1)
-        size = config["input_size"][1:]
-        x = torch.nn.functional.interpolate(x, size, mode="bilinear", antialias=True)
-        return model((x - mean) / deviation).cpu().numpy()
+        colour = np.broadcast_to(batch, (*batch.shape[:3], 3))
+        inputs = torch.stack([transform(Image.fromarray(picture)) for picture in colour])
+        return model(inputs.to(device)).cpu().numpy()
 
     return network

@@ -3,6 +3,7 @@
 import os
 import urllib.error
 import urllib.request
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,6 +101,9 @@ def _require_network(name: str, urls: list[str]) -> None:
 
 def _builder(name: str) -> Any:
     tfds, source = import_extra("tensorflow_datasets", "tfds"), CATALOG[name]
+    builder = tfds.builder(source.builder, version=source.version)
+    if builder.is_prepared():  # Perhaps for another project, in a format of its choice.
+        return builder
     # The default format, TFRecord, cannot be read back without TensorFlow.
     return tfds.builder(source.builder, version=source.version, file_format="array_record")
 
@@ -120,8 +124,8 @@ def _decode(
     builder: Any, splits: tuple[str, ...], source: Source, images_path: Path, labels_path: Path
 ) -> None:
     """Writes the images one by one, so that a set larger than memory can be decoded."""
-    parts = [builder.as_data_source(split=split) for split in splits]
-    count, labels = sum(map(len, parts)), []
+    parts = (_examples(builder, split) for split in splits)
+    count, labels = sum(builder.info.splits[split].num_examples for split in splits), []
     header = {"descr": "|u1", "fortran_order": False, "shape": (count, *source.shape)}
     with atomic_write(images_path) as file:
         np.lib.format.write_array_header_1_0(file, header)
@@ -134,6 +138,17 @@ def _decode(
             )
     with atomic_write(labels_path) as file:
         np.save(file, np.asarray(labels, np.int32))
+
+
+def _examples(builder: Any, split: str) -> Iterable[dict[str, Any]]:
+    """Returns a split's examples in the order of its files, which is the same in each format."""
+    tfds = import_extra("tensorflow_datasets", "tfds")
+    if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+        return builder.as_data_source(split=split)
+    # Or TensorFlow would take the memory of every GPU.
+    import_extra("tensorflow", "tfds").config.set_visible_devices([], "GPU")
+    file_by_file = tfds.ReadConfig(interleave_cycle_length=1, try_autocache=False)
+    return tfds.as_numpy(builder.as_dataset(split, read_config=file_by_file))
 
 
 def _fitted(image: np.ndarray, shape: tuple[int, int, int]) -> np.ndarray:

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import platform
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -114,6 +115,7 @@ class Report:
             figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
             yield figure.subplots(rows, columns, **options)
             figure.savefig(png := io.BytesIO(), format="png", dpi=110)
+        name = re.sub(r"[^\w .,=-]", "_", name)  # It names a file, and may hold a user's path.
         self._blocks.append(
             {"kind": "figure", "name": name, "caption": caption, "png": png.getvalue()}
         )

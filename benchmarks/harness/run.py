@@ -2,13 +2,14 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import math
 import shutil
 import sys
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ import jax
 import numpy as np
 
 from _lossax.io.files import atomic_write
+from _lossax.io.fingerprints import check_same_run, fingerprint
 
 from ..data import datasets
 from ..errors import UsageError
 from ..models.tasks import Task
-from . import storage, training
+from . import cluster, storage, training
 from .report import Report
 from .training import Plan, Result, State
 
@@ -50,20 +52,20 @@ class Run:
         self.report, self.out, self.seed = report, out, seed
         self._data_dir, self.devices = data_dir, devices
         self._state = out / "state"
+        self._settings = self._state / "settings.json"
+        self._remedy = f"Choose another --out, or delete {self._state} to start again."
         self._names: set[str] = set()
 
     def images(self, name: str) -> datasets.Images:
         """Loads an image set; see `datasets.load_images`."""
         images = datasets.load_images(name, self._data_dir)
-        self._pin({f"data of {name}": _digest(dataclasses.asdict(images.head(10_000, 1000)))})
+        self._pin_data(f"data of {name}", images)
         return images
 
     def text(self, name: str, *, words: bool = False) -> datasets.Text:
         """Loads a text; see `datasets.load_text`."""
         text = datasets.load_text(name, self._data_dir, words=words)
-        self._pin(
-            {f"data of {name} by {'word' if words else 'character'}": _digest(text._asdict())}
-        )
+        self._pin_data(f"data of {name} by {'word' if words else 'character'}", text)
         return text
 
     def seeds(self, count: int) -> range:
@@ -76,9 +78,7 @@ class Run:
         A name stands for one computation, so it may be used once in a run. `MISSING` is not
         stored, and comes back as ``None``.
         """
-        if name in self._names:
-            raise ValueError(f"The arm name {name!r} is used twice; give each arm its own.")
-        self._names.add(name)
+        self._claim(name)
         self._pin({})
         # A hash, because names hold any character and some file systems ignore case.
         folder = self._state / hashlib.sha256(name.encode()).hexdigest()[:16]
@@ -103,9 +103,11 @@ class Run:
 
         def compute(folder: Path) -> dict[str, Any]:
             options: dict[str, Any] = {"checkpoint_dir": folder, "devices": self.devices}
+            options["must_stop"] = must_stop
             return vars(training.train(task, plan, keep=keep, label=name, **options))
 
-        result = Result(**self.arm(name, compute))
+        with cluster.deferred_termination() as must_stop:
+            result = Result(**self.arm(name, compute))
         scalars = [key for key, value in result.history[-1].items() if np.isscalar(value)]
         history = {key: result.column(key) for key in scalars}
         self.report.arms[name] = {"diverged": result.diverged, "history": history}
@@ -131,26 +133,39 @@ class Run:
             trials.append((trial, self.train(f"{name}, {setting}", task, trial)))
         return min(trials, key=lambda trial: np.nan_to_num(trial[1].final(by), nan=math.inf))
 
+    def _claim(self, name: str) -> None:
+        if name in self._names:
+            raise ValueError(f"The arm name {name!r} is used twice; give each arm its own.")
+        self._names.add(name)
+
+    def _pin_data(self, name: str, data: datasets.Images | datasets.Text) -> None:
+        facts = {f"whole {name}": fingerprint(data)}
+        if name in self._pinned():
+            facts[name] = _version_1_digest(data)
+        self._pin(facts)
+
+    def _pinned(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._settings.read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError):
+            raise UsageError(f"{self._settings} is damaged. {self._remedy}") from None
+
     def _pin(self, facts: dict[str, Any]) -> None:
         """Records the settings and ``facts``, or refuses a folder that holds others."""
         facts = {"format version": FORMAT_VERSION, "experiment": self.report.title} | facts
         facts = json.loads(json.dumps(facts | self.report.settings))
-        path, known = self._state / "settings.json", {}
-        remedy = f"choose another --out, or delete {self._state} to start again."
-        if path.exists():
-            try:
-                known = dict(json.loads(path.read_bytes()))
-            except (ValueError, TypeError):
-                raise UsageError(f"{path} is damaged: {remedy}") from None
-        changed = [key for key in facts if known.get(key, facts[key]) != facts[key]]
-        if changed and any(entry != path for entry in self._state.iterdir()):
-            key = changed[0]
-            raise UsageError(
-                f"{self.out} holds a run whose {key} is {known[key]}, not {facts[key]}: {remedy}"
-            )
+        known = self._pinned()
+        try:
+            check_same_run(known, facts, self.out, self._remedy)
+        except ValueError as error:
+            if any(entry != self._settings for entry in self._state.iterdir()):
+                raise UsageError(str(error)) from None
+            known = {}  # There is no work to lose.
         if jax.process_index() == 0 and known != known | facts:
-            with atomic_write(path) as file:
-                file.write(json.dumps(facts if changed else known | facts, indent=1).encode())
+            with atomic_write(self._settings) as file:
+                file.write(json.dumps(known | facts, indent=1).encode())
 
     def _say(self, message: str) -> None:
         if jax.process_index() == 0:
@@ -158,12 +173,21 @@ class Run:
 
 
 class TraceRun(Run):
-    """Traces each training arm on blank data, and reports it as diverged. It writes nothing."""
+    """Traces each training arm, and reports it as diverged. It computes and writes nothing.
+
+    Its data are those of the run ``real``, or without one, blanks of the published sizes.
+    """
+
+    def __init__(self, report: Report, out: Path, *, seed: int = 0, real: Run | None = None):
+        super().__init__(report, out, seed=seed)
+        self._real = real
 
     def images(self, name: str) -> datasets.Images:
-        return datasets.blank_images(name)
+        return self._real.images(name) if self._real else datasets.blank_images(name)
 
     def text(self, name: str, *, words: bool = False) -> datasets.Text:
+        if self._real:
+            return self._real.text(name, words=words)
         return datasets.blank_text(words=words)
 
     def arm(self, name: str, compute: Callable[[Path], Any]) -> Any:
@@ -172,13 +196,19 @@ class TraceRun(Run):
     def train(
         self, name: str, task: Task, plan: Plan, keep: Callable[[State], Any] | None = None
     ) -> Result:
+        self._claim(name)
         training.trace(task, plan)
         return Result([{"epoch": 0, "step": 0, "seconds": 0.0}], diverged=True)
 
 
-def _digest(fields: dict[str, Any]) -> str:
-    """A checksum by which a resumed run notices that its data changed."""
+def _version_1_digest(data: datasets.Images | datasets.Text) -> str:
+    """What the first release kept of the data: the CRC-32 of a text, or of the first images."""
+    if isinstance(data, datasets.Images):
+        parts: Iterable[Any] = vars(data.head(10_000, 1000)).values()
+    else:
+        padded = f"U{max(map(len, data.vocabulary))}"
+        parts = itertools.chain(data[:3], (np.array(word, padded) for word in data.vocabulary))
     checksum = 0
-    for value in fields.values():
-        checksum = zlib.crc32(np.ascontiguousarray(value).tobytes(), checksum)
+    for part in parts:
+        checksum = zlib.crc32(np.ascontiguousarray(part).tobytes(), checksum)
     return f"{checksum:08x}"

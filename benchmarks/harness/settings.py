@@ -5,14 +5,20 @@ import math
 import types
 import typing
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from ..errors import UsageError
+
+# An integer setting is a size or a count, so at least 1, unless it has this type or defaults to 0.
+OrZero: TypeAlias = Annotated[int, "may be 0"]
 
 
 def override(settings: Any, assignments: Iterable[str]) -> Any:
     """Applies ``name=value`` strings to a dataclass, reading each value by its field's type."""
-    hints = typing.get_type_hints(type(settings))
+    hints = typing.get_type_hints(type(settings), include_extras=True)
+    for field in dataclasses.fields(settings):
+        if hints[field.name] is int and field.default == 0:
+            hints[field.name] = OrZero
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals or name not in hints:
@@ -24,7 +30,7 @@ def override(settings: Any, assignments: Iterable[str]) -> Any:
         except (ValueError, KeyError):
             raise UsageError(
                 f"Cannot set {name} to {text!r}: write a value like {name}="
-                f"{_spell(getattr(settings, name))}, with no negative number."
+                f"{_spell(getattr(settings, name))}{_limits(hints[name])}."
             ) from None
     return settings
 
@@ -45,9 +51,22 @@ def _parse(text: str, kind: Any) -> Any:
         return {"true": True, "false": False}[text.lower()]
     if kind is str:
         return text
-    if kind not in (int, float) or not 0 <= kind(text) < math.inf:
+    number = {int: int, OrZero: int, float: float}[kind](text)
+    # JAX counts in 32 bits.
+    if not (1 if kind is int else 0) <= number < (math.inf if kind is float else 2**31):
         raise ValueError(text)
-    return kind(text)
+    return number
+
+
+def _limits(kind: Any) -> str:
+    """Says which values a type admits, as the end of a sentence."""
+    if typing.get_origin(kind) is typing.Literal:
+        return f", out of: {', '.join(map(str, typing.get_args(kind)))}"
+    if kind in (OrZero, float):
+        return ", with no negative number"
+    if arguments := typing.get_args(kind):
+        return _limits(arguments[0])
+    return ", with whole numbers from 1" if kind is int else ""
 
 
 def _spell(value: Any) -> str:

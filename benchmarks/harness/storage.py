@@ -1,5 +1,7 @@
 """What a run keeps on disk in order to resume: finished results, and training checkpoints."""
 
+import shutil
+import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,9 +55,9 @@ class Checkpoints:
         self._folder = folder
         self._saved_at = time.monotonic()
 
-    def save_if_due(self, state: Any, history: list[dict[str, Any]]) -> None:
+    def save_if_due(self, state: Any, history: list[dict[str, Any]], force: bool) -> None:
         """Saves the state after the last epoch of ``history``."""
-        if time.monotonic() - self._saved_at < CHECKPOINT_SECONDS:
+        if not force and time.monotonic() - self._saved_at < CHECKPOINT_SECONDS:
             return
         # The history goes first, so that it always reaches at least as far as the checkpoint.
         write(self._folder / "history.msgpack", history)
@@ -65,7 +67,14 @@ class Checkpoints:
 
     def restore(self, like: Any) -> tuple[Any, list[dict[str, Any]]] | None:
         """Returns the saved state, shaped as ``like``, and the history up to it."""
-        if (notes := restore_notes(self._folder)) is None:
+        try:
+            if (notes := restore_notes(self._folder)) is None:
+                return None
+            state = restore_state(self._folder, like)
+        except ValueError:
+            # Training it again gives the unbroken run's result, also when the optimizer is newer.
+            if jax.process_index() == 0:
+                print(f"{self._folder} cannot be restored; its arm starts again.", file=sys.stderr)
+                shutil.rmtree(self._folder)
             return None
-        history = read(self._folder / "history.msgpack")
-        return restore_state(self._folder, like), history[: notes["epoch"] + 1]
+        return state, read(self._folder / "history.msgpack")[: notes["epoch"] + 1]

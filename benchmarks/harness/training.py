@@ -15,6 +15,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
+from ..errors import Terminated
 from ..models.tasks import Batch, Loss, Metrics, PyTree, Task
 from .batches import Feed, local, replicate, shuffled_rows, take
 from .storage import Checkpoints, plain
@@ -113,8 +114,12 @@ def train(
     label: str = "training",
     checkpoint_dir: Path | None = None,
     devices: Sequence[jax.Device] | None = None,
+    must_stop: Callable[[], bool] = lambda: False,
 ) -> Result:
-    """Trains with each batch split over ``devices``, resuming from ``checkpoint_dir``."""
+    """Trains with each batch split over ``devices``, resuming from ``checkpoint_dir``.
+
+    If ``must_stop()`` holds after an epoch, it saves a checkpoint and raises `Terminated`.
+    """
     mesh = _mesh(devices)
     one_pass = task.steps_per_epoch(plan.batch_size)
     steps = plan.steps_per_epoch or one_pass
@@ -168,8 +173,11 @@ def train(
             return Result(history, diverged=True)
         history[-1] |= measure(state)
         bar.set_postfix(loss=row["batch_loss"], refresh=False)
+        stop = must_stop()
         if checkpoints:
-            checkpoints.save_if_due(local(state), history)
+            checkpoints.save_if_due(local(state), history, force=stop)
+        if stop:
+            raise Terminated(f"{label} was stopped after epoch {epoch}")
     return Result(history, diverged=False, kept=keep(local(state)) if keep else None)
 
 

@@ -1,7 +1,6 @@
-"""One process of a job for `test_distributed.py`: ``python -m ... OUT [STEP_TO_DIE_AT]``."""
+"""One process of a job for `test_distributed.py`: ``python -m ... OUT [STEP SIGNAL]``."""
 
 import dataclasses
-import json
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from benchmarks import cli
-from benchmarks.harness import storage
+from benchmarks.harness import cluster, storage
 
 
 def export_a_kernel_split_over_processes(path):
@@ -25,27 +24,29 @@ def export_a_kernel_split_over_processes(path):
     lab_jax.save(path, lab_jax.pack(params, state))
 
 
-def main(out, fatal_step=None):
-    cli._join_hosts()
+def main(out, fatal_step=None, name=None):
+    cluster.join()
+    print("GPUs:", jax.config.values["jax_cuda_visible_devices"])
     from benchmarks.harness.report import Report
     from benchmarks.harness.run import Run
     from tests.benchmarks.helpers import optimizer_plans, small_task
 
-    storage.CHECKPOINT_SECONDS = 0
-    run, steps = Run(Report("job", "", {}), Path(out)), []
+    if name == "SIGKILL":
+        storage.CHECKPOINT_SECONDS = 0
+    run = Run(Report("job", "", {}), Path(out))
 
     def probe(state):
-        steps.append(int(state.step))
-        if str(steps[-1]) == fatal_step and jax.process_index() == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+        print("step", int(state.step), flush=True)
+        if str(state.step) == fatal_step and jax.process_index() == 1:
+            os.kill(os.getpid(), signal.Signals[name])
         return {}
 
-    for name, plan in optimizer_plans().items():
-        run.train(name, small_task(), dataclasses.replace(plan, probe=probe))
+    for arm, plan in optimizer_plans().items():
+        run.train(arm, small_task(), dataclasses.replace(plan, probe=probe))
     export_a_kernel_split_over_processes(Path(out, "net.safetensors"))
     cli._finish(run.report, run.out)
-    print(json.dumps(steps))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    cli.app = lambda **_: main(*sys.argv[1:])
+    cli.main()

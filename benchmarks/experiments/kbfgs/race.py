@@ -28,6 +28,7 @@ from ...errors import UsageError
 from ...harness import plots
 from ...harness.report import spread
 from ...harness.run import MISSING, Run
+from ...harness.settings import OrZero
 from ...harness.training import Plan
 from ._ladder import Ladder, climb
 from ._optimizers import DEFAULTS, ENTRANTS, Entrant, rates
@@ -68,8 +69,8 @@ class Settings:
     optimizers: tuple[str, ...] = tuple(_FIELD)  # Muon runs in any case; it sets the target.
     seeds: int = 3
     length: float = 1.0  # Multiplies each task's usual number of steps.
-    longer_rungs: int = 3  # How far an optimizer that is behind may climb.
-    timed_steps: int = 6  # The median of three such stretches is the time of a step; 0 for none.
+    longer_rungs: OrZero = 3  # How far an optimizer that is behind may climb.
+    timed_steps: OrZero = 6  # The median of three such stretches is a step's time; 0 for none.
     kfac_dampings: tuple[float, ...] = (1.0, 10.0)  # kfac-jax's trials, on the MNIST tasks.
     kfac_patience: float = 2.5  # It is stopped after this many times the untuned K-BFGS's time.
     tiny: bool = False

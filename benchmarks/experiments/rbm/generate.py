@@ -57,6 +57,7 @@ SCALES = {
 
 
 def main(run: Run, settings: Settings) -> None:
+    features.extractor(settings.features)  # Missing weights should not wait for the training.
     sets = {
         name: run.images(name).head(settings.train, settings.count) for name in settings.datasets
     }

@@ -1,7 +1,10 @@
+import io
+import zipfile
+
 import numpy as np
 import pytest
 
-from benchmarks.data import datasets
+from benchmarks.data import datasets, npz
 from benchmarks.errors import UsageError
 
 
@@ -28,42 +31,128 @@ def test_real_mnist(data_dir):
     assert mnist.train_labels[:5].tolist() == [5, 0, 4, 1, 9]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda a: a[..., 0] if a.ndim == 4 else a,
-        lambda a: a[:, None] if a.ndim == 1 else a,
-        lambda a: a.astype(">i8") if a.ndim == 1 else np.asfortranarray(a),
-    ],
-    ids=["no channel axis", "column of labels", "other layouts"],
-)
-def test_npz_as_people_save_it(tmp_path, change):
-    np.savez_compressed(tmp_path / "set.npz", **{k: change(a) for k, a in arrays().items()})
-    images = datasets.load_images("set", tmp_path)
-    assert images.classes == 3
+def load(folder, content, file="set.npz", name="set"):
+    with open(folder / file, "wb") as stream:
+        np.savez_compressed(stream, **content)
+    return datasets.load_images(name, folder)
+
+
+def changed(field, change):
+    return {key: change(a) if field in key else a for key, a in arrays().items()}
+
+
+def renamed(*names):
+    return dict(zip(names, arrays().values(), strict=True))
+
+
+FORMS = {
+    "no channel axis": changed("images", lambda a: a[..., 0]),
+    "channels first": changed("images", lambda a: a.transpose(0, 3, 1, 2)),
+    "Fortran order": changed("images", np.asfortranarray),
+    "floats to 1": changed("images", lambda a: a / 255),
+    "halves to 1": changed("images", lambda a: np.float16(a / 255)),
+    "floats just over 1": changed("images", lambda a: a / 255 + 1e-7),
+    "floats to 255": changed("images", np.float32),
+    "int64 pixels": changed("images", np.int64),
+    "column of labels": changed("labels", lambda a: a[:, None]),
+    "big-endian labels": changed("labels", lambda a: a.astype(">i8")),
+    "float labels": changed("labels", np.float64),
+    "one-hot labels": changed("labels", lambda a: np.eye(3)[a]),
+    "labels from 1": changed("labels", lambda a: a + 1),
+    "labels with gaps": changed("labels", lambda a: np.int64(a) * 10**9),
+    "named labels": changed("labels", lambda a: np.array(["ant", "bee", "cat"])[a]),
+    "Keras": renamed("x_train", "y_train", "x_test", "y_test"),
+    "scikit-learn": renamed("X_train", "y_train", "X_test", "y_test"),
+    "split first": renamed("train_X", "train_Y", "test_data", "test_targets"),
+    "with other arrays": arrays() | {"val_images": np.ones(2), "note": np.array({})},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_npz_as_people_save_it(tmp_path, form):
+    images = load(tmp_path, FORMS[form])
+    assert (images.classes, images.train_images.dtype) == (3, np.uint8)
     for key, array in arrays().items():
         np.testing.assert_array_equal(getattr(images, key), array)
 
 
+@pytest.mark.parametrize(("file", "name"), [("a.NPZ", "a"), ("a.npz", "a.npz"), ("a.NPZ", "a.NPZ")])
+def test_the_suffix_may_be_in_capitals_or_in_the_name(tmp_path, file, name):
+    assert load(tmp_path, arrays(), file, name).shape == (4, 5, 1)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(bool, 1), ("u1", 1), ("f4", 1), ("u1", 15)])
+def test_few_grey_levels_span_the_pixel_range(tmp_path, dtype, white):
+    content = changed("images", lambda a: (a % (white + 1)).astype(dtype))
+    expected = np.uint8(content["train_images"]) * (255 // white)
+    np.testing.assert_array_equal(load(tmp_path, content).train_images, expected)
+
+
+def test_flat_squares_and_signs_for_labels(tmp_path):
+    x, y = np.uint8(np.arange(90).reshape(10, 9) + 160), np.tile([1, -1], 5)
+    images = load(tmp_path, {"x_train": x, "y_train": y, "x_test": x, "y_test": y})
+    np.testing.assert_array_equal(images.test_images, x.reshape(10, 3, 3, 1))
+    assert images.test_labels.tolist() == [1, 0] * 5
+
+
 @pytest.mark.parametrize(
-    ("key", "change", "message"),
+    ("labels", "ordered"),
     [
-        ("test_labels", None, "has no test_labels"),
-        ("train_images", lambda a: a / 255, "float64; save the pixels as uint8"),
-        ("train_images", lambda a: a.reshape(12, -1), r"shape \(12, 20\)"),
-        ("train_images", lambda a: a.transpose(0, 3, 1, 2), "height, width, 1 or 3"),
-        ("test_images", lambda a: a[:, :3], "save both at one size"),
-        ("train_labels", lambda a: a[1:], "one integer for each of the 12"),
-        ("train_labels", lambda a: np.eye(3, dtype=int)[a], "one integer for each"),
-        ("train_labels", lambda a: a.astype(int) - 1, "from -1 to 1"),
-        ("train_labels", lambda a: a.astype(object), "cannot be read"),
+        (np.repeat(np.arange(10), 50), True),
+        (np.tile(np.repeat([2, 0, 1], 80), 2), True),
+        (np.repeat(np.arange(40), 8), True),
+        (np.repeat([0, 1], [450, 50]), True),
+        (np.random.default_rng(0).integers(10, size=500), False),
+        (np.arange(500) % 10, False),
     ],
 )
-def test_malformed_npz_is_named(tmp_path, key, change, message):
-    content = arrays()
-    array = content.pop(key)
-    np.savez(tmp_path / "set.npz", **content, **({key: change(array)} if change else {}))
+def test_only_a_set_that_is_ordered_by_class_is_shuffled(tmp_path, labels, ordered):
+    x = np.uint8(255 - labels).reshape(-1, 1, 1)
+    images = load(tmp_path, {"x_train": x, "y_train": labels, "x_test": x, "y_test": labels})
+    for x, y in (
+        (images.train_images, images.train_labels),
+        (images.test_images, images.test_labels),
+    ):
+        assert np.array_equal(y, labels) != ordered
+        assert sorted(y) == sorted(labels)
+        np.testing.assert_array_equal(255 - x.ravel(), y)
+        assert set(y[: len(y) * 4 // 5]) == set(labels)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (renamed("x_train", "y_train", "x_test", "y"), "has no test_labels, but x_train"),
+        (changed("images", lambda a: a / 127.5 - 1), "run from -1 to 1"),
+        (changed("images", lambda a: a / 100), "run from 0 to 2.55"),
+        (changed("images", lambda a: a * np.uint16(257)), "run from 0 to 65535"),
+        (changed("test_images", lambda a: a * np.nan), "run from nan"),
+        (changed("images", lambda a: a * 1j), "pixels are complex"),
+        (changed("train_images", lambda a: a / 255), "save both on one scale"),
+        (changed("train_images", lambda a: a.reshape(12, -1)), r"shape \(12, 20\)"),
+        (changed("images", lambda a: a.repeat(4, -1)), "height, width, 1 or 3"),
+        (changed("test_images", lambda a: a[:, :3]), "save both at one size"),
+        (changed("test", lambda a: a[:0]), "holds 0; save at least 1"),
+        (changed("train_labels", lambda a: a[1:]), "one for each of the 12"),
+        (changed("labels", lambda a: np.ones((len(a), 3))), "not one-hot"),
+        (changed("labels", lambda a: a / 2), "not whole numbers"),
+        (changed("labels", lambda a: a.astype(int) - 1), "from -1 to 1"),
+        (changed("test_labels", lambda a: a.astype(str)), "save both alike"),
+        (changed("labels", lambda a: a.astype(object)), "cannot be read"),
+    ],
+)
+def test_malformed_or_ambiguous_npz_is_named(tmp_path, content, message):
     with pytest.raises(UsageError, match=f"set.npz.*{message}"):
+        load(tmp_path, content)
+
+
+def test_a_header_that_claims_terabytes_is_named(tmp_path):
+    claim = {"descr": "|u1", "fortran_order": False, "shape": (10**10, 28, 28)}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), claim)
+    with zipfile.ZipFile(tmp_path / "set.npz", "w") as archive:
+        for key in arrays():
+            archive.writestr(f"{key}.npy", header.getvalue())
+    with pytest.raises(UsageError, match=r"set\.npz cannot be read"):
         datasets.load_images("set", tmp_path)
 
 
@@ -76,13 +165,13 @@ def test_truncated_npz_is_named(tmp_path, kept):
 
 
 def test_oversized_files_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_NPZ_BYTES", 100)
+    monkeypatch.setattr(npz, "MAX_BYTES", 100)
     monkeypatch.setattr(datasets, "MAX_TEXT_BYTES", 100)
     np.savez(tmp_path / "set.npz", **arrays())
     (tmp_path / "set.txt").write_text("a" * 101)
-    for load in (datasets.load_images, datasets.load_text):
+    for read in (datasets.load_images, datasets.load_text):
         with pytest.raises(UsageError, match="save a part"):
-            load("set", tmp_path)
+            read("set", tmp_path)
 
 
 def test_unknown_set_lists_the_choices(tmp_path):
@@ -100,7 +189,7 @@ def test_missing_folder_is_named(tmp_path):
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")]
 )
 def test_text_as_people_save_it(tmp_path, encoding, newline):
-    (tmp_path / "book.txt").write_text("café\nface\n", encoding, newline=newline)
+    (tmp_path / "book.TXT").write_text("café\nface\n", encoding, newline=newline)
     text = datasets.load_text("book", tmp_path)
     decoded = ["".join(text.vocabulary[token] for token in split) for split in text[:3]]
     assert decoded == ["café\nfac", "e", "\n"]

@@ -1,5 +1,6 @@
 """The real tensorflow-datasets path, offline, on stand-ins that the tests prepare."""
 
+import socket
 import sys
 import urllib.error
 import urllib.request
@@ -22,10 +23,14 @@ def library(tmp_path, monkeypatch):
     library = pytest.importorskip("tensorflow_datasets")
     # TFDS_DATA_DIR is read only on import, and stand-ins must stay out of the real folder.
     monkeypatch.setattr(library.core.constants, "DATA_DIR", str(tmp_path / "prepared"))
+    # Its own switch keeps it from its bucket. TensorFlow's C++ would not pass the guard below.
+    assert library.core.utils.gcs_utils._is_gcs_disabled
+    for target, function in ((socket.socket, "connect"), (socket, "getaddrinfo")):
+        monkeypatch.setattr(target, function, lambda *_, **__: pytest.fail("used the network"))
     return library
 
 
-def prepare(library, name, features, examples):
+def prepare(library, name, features, examples, file_format="array_record"):
     source = tfds.CATALOG[name]
     builder, _, config = source.builder.partition("/")
     library.dataset_builders.store_as_tfds_dataset(
@@ -34,21 +39,30 @@ def prepare(library, name, features, examples):
         library.features.FeaturesDict(features),
         {split: list(enumerate(examples)) for split in ("train", source.test_split)},
         config=config or None,
-        file_format="array_record",
-        download_config=library.download.DownloadConfig(try_download_gcs=False),
+        file_format=file_format,
+        download_config=library.download.DownloadConfig(try_download_gcs=False, num_shards=3),
         disable_shuffling=True,
     )
 
 
-@pytest.mark.parametrize("name", ["mnist", "fashion_mnist", "cifar10", "imagenet32"])
-def test_a_prepared_set_is_decoded_once(library, name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "file_format"),
+    [
+        ("mnist", "array_record"),
+        ("fashion_mnist", "tfrecord"),
+        ("cifar10", "array_record"),
+        ("imagenet32", "tfrecord"),
+    ],
+)
+def test_a_prepared_set_is_decoded_once(library, name, file_format, monkeypatch):
     shape = tfds.CATALOG[name].shape
     images = np.random.default_rng(0).integers(256, size=(10, *shape), dtype=np.uint8)
     features = {
         "image": library.features.Image(shape=shape),
         "label": library.features.ClassLabel(num_classes=10),
     }
-    prepare(library, name, features, [{"image": x, "label": i} for i, x in enumerate(images)])
+    examples = [{"image": x, "label": i} for i, x in enumerate(images)]
+    prepare(library, name, features, examples, file_format)
     for _ in range(2):
         loaded = datasets.load_images(name)
         np.testing.assert_array_equal(loaded.train_images, images)

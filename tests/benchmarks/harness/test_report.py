@@ -27,6 +27,13 @@ def test_page_is_self_contained_and_keeps_text_as_text(report, tmp_path):
     assert re.findall(r'(?:src|href)="(\w+)', page) == ["data"]
 
 
+def test_a_figure_named_after_a_path_stays_in_the_folder(tmp_path):
+    with (report := Report("name", "", {})).figure("curves-/../../data/set", ""):
+        pass
+    report.write(tmp_path / "out")
+    assert [path.parent.name for path in tmp_path.rglob("*.png")] == ["out"]
+
+
 def test_results_are_strict_json(report, tmp_path):
     report.write(tmp_path)
     results = json.loads((tmp_path / "results.json").read_text(), parse_constant=pytest.fail)

@@ -1,10 +1,13 @@
 import dataclasses
 import os
+import signal
+import tracemalloc
 
 import numpy as np
+import optax
 import pytest
 
-from benchmarks.errors import UsageError
+from benchmarks.errors import Terminated, UsageError
 from benchmarks.harness import storage
 from benchmarks.harness.run import MISSING
 from tests.benchmarks.helpers import PLAN, losses, new_run, small_task
@@ -65,6 +68,33 @@ def test_resuming_repeats_no_saved_epoch(tmp_path, monkeypatch):
     assert [row["seen"][0] for row in result.history] == [1, 2, 3, 5]
 
 
+def stopped_after_one_epoch(out, plan):
+    def probe(state):
+        if state.step:
+            signal.raise_signal(signal.SIGTERM)
+        return {}
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(Terminated, match="after epoch 1"):
+        new_run(out).train("arm", small_task(), dataclasses.replace(plan, probe=probe))
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+@pytest.mark.parametrize("checkpoint", ["whole", "damaged", "of another state"])
+def test_sigterm_saves_and_the_run_ends_as_the_unbroken_one(tmp_path, checkpoint):
+    unbroken = new_run(tmp_path / "unbroken").train("arm", small_task(), PLAN)
+    older = dataclasses.replace(PLAN, optimizer=optax.adam)
+    stopped_after_one_epoch(tmp_path, older if checkpoint == "of another state" else PLAN)
+    if checkpoint == "damaged":
+        for path in filter(os.path.isfile, tmp_path.glob("state/*/1/state/**/*")):
+            path.write_bytes(path.read_bytes()[:-9])
+    steps = []
+    plan = dataclasses.replace(PLAN, probe=lambda state: steps.append(int(state.step)) or {})
+    resumed = new_run(tmp_path).train("arm", small_task(), plan)
+    np.testing.assert_array_equal(losses(resumed), losses(unbroken))
+    assert steps == ([8, 12] if checkpoint == "whole" else [0, 4, 8, 12])
+
+
 def test_changed_settings_are_refused_by_name(tmp_path):
     new_run(tmp_path, widths=(1, 2)).arm("arm", lambda _: 1)
     assert new_run(tmp_path, widths=(1, 2)).arm("arm", lambda _: 2) == 1
@@ -80,6 +110,29 @@ def test_changed_data_is_refused_once_there_is_something_to_resume(tmp_path):
     (tmp_path / "book.txt").write_text("third text")
     with pytest.raises(UsageError, match="data of book"):
         new_run(tmp_path / "out", tmp_path).text("book")
+
+
+@pytest.mark.parametrize("key", ["x_train", "y_train", "x_test", "y_test"])
+def test_a_change_in_the_last_example_is_refused(tmp_path, key):
+    bits = np.uint8(np.arange(12_000) % 2)
+    content = {name: bits.copy() for name in ("y_train", "y_test")}
+    content |= {name: bits.reshape(-1, 1, 1).copy() for name in ("x_train", "x_test")}
+    np.savez(tmp_path / "set.npz", **content)
+    (run := new_run(tmp_path / "out", tmp_path)).images("set")
+    run.arm("arm", lambda _: 1)
+    content[key][-1] = 0
+    np.savez(tmp_path / "set.npz", **content)
+    with pytest.raises(UsageError, match="data of set differs"):
+        new_run(tmp_path / "out", tmp_path).images("set")
+
+
+def test_one_long_word_does_not_multiply_the_memory_of_a_text(tmp_path):
+    (tmp_path / "web.txt").write_text(" ".join(map(str, range(5000))) + " " + "A" * 5000)
+    tracemalloc.start()
+    new_run(tmp_path / "out", tmp_path).text("web", words=True)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5e6  # Padding each word to the longest takes 100 MB.
 
 
 def test_a_damaged_result_is_named(tmp_path):
