@@ -36,6 +36,7 @@ def job(*arguments, slurm=False):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     shared = os.environ | {
         "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # The job is mostly compiling.
         "JAX_COORDINATOR_ADDRESS": address,
         "JAX_COORDINATOR_BIND_ADDRESS": address,  # Or it would listen on every interface.
     }

@@ -14,7 +14,6 @@ from benchmarks.harness.report import Report, cell_text
 from benchmarks.harness.run import TraceRun
 from tests.benchmarks.helpers import new_run
 
-
 # Its map of rates and dampings goes on until training fails.
 DIVERGES_ON_PURPOSE = {"kbfgs-sensitivity"}
 
@@ -75,9 +74,11 @@ def test_paper_scale_traces_and_writes_nothing(name, tmp_path):
 @pytest.mark.parametrize("name", ["lab", "kbfgs", "rbm", "landscape"])
 def test_every_public_function_has_a_timing(name):
     package = importlib.import_module(f"{name}_jax")
-    source = inspect.getsource(importlib.import_module(f"benchmarks.speed.{name}"))
-    used = {ast.unparse(x) for x in ast.walk(ast.parse(source)) if isinstance(x, ast.Attribute)}
-    public = {f"{name}_jax.{function}" for function in package.__all__ if function.islower()}
+    module = importlib.import_module(f"benchmarks.speed.{name}")
+    [alias] = (key for key, value in vars(module).items() if value is package)
+    nodes = ast.walk(ast.parse(inspect.getsource(module)))
+    used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+    public = {f"{alias}.{function}" for function in package.__all__ if function.islower()}
     assert public - used == set()
 
 
