@@ -87,10 +87,10 @@ def run(
     from .harness.run import Run, TraceRun
 
     facts = {"scale": str(scale), "seed": seed} | dataclasses.asdict(settings)
-    out = out or Path("runs", f"{name}-{scale}")
+    folder = out or Path("runs", f"{name}-{scale}")
 
     def rehearse(real: Run | None) -> None:
-        tracing = TraceRun(Report(name, "", facts), out, seed=seed, real=real)
+        tracing = TraceRun(Report(name, "", facts), folder, seed=seed, real=real)
         getattr(module, "trace", module.main)(tracing, settings)
 
     with _blaming(name, [] if debug else changes):
@@ -98,7 +98,7 @@ def run(
             rehearse(None)
             print(f"{name} traces with", *(f"{key} = {facts[key]}" for key in facts), sep="\n  ")
             return
-        with _own(out) as out:
+        with _own(folder) as out:
             report = Report(name, experiments.summary(module), facts)
             real = Run(report, out, seed=seed, data_dir=data_dir)
             rehearse(real)  # The last arm's missing data or unfit size is found before the first.

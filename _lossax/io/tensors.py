@@ -87,8 +87,8 @@ def load_tensors(path: PathLike, *, format: str, version: int) -> Contents:
             raise damaged("its header is not JSON") from None
     if metadata.get("format") != format:
         raise ValueError(f"{path} is a safetensors file, but not one from `{format}.save`.")
-    found, checksum = metadata.get("version"), metadata.pop("checksum", None)
-    if found not in map(str, range(1, version + 1)):
+    found, checksum = metadata.get("version", "?"), metadata.pop("checksum", None)
+    if found not in [str(known) for known in range(1, version + 1)]:
         raise ValueError(
             f"{path} has format version {found}, and this lossax reads up to version {version}: "
             "upgrade to a newer lossax."

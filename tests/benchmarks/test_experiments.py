@@ -74,12 +74,11 @@ def test_paper_scale_traces_and_writes_nothing(name, tmp_path):
 @pytest.mark.parametrize("name", ["lab", "kbfgs", "rbm", "landscape"])
 def test_every_public_function_has_a_timing(name):
     package = importlib.import_module(f"{name}_jax")
-    module = importlib.import_module(f"benchmarks.speed.{name}")
-    [alias] = (key for key, value in vars(module).items() if value is package)
-    nodes = ast.walk(ast.parse(inspect.getsource(module)))
-    used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
-    public = {f"{alias}.{function}" for function in package.__all__ if function.islower()}
-    assert public - used == set()
+    source = inspect.getsource(importlib.import_module(f"benchmarks.speed.{name}"))
+    attributes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
+    # Only the package's own attributes count: `tx.init` is no timing of `lab_jax.init`.
+    used = {node.attr for node in attributes if ast.unparse(node.value) in (f"{name}_jax", "lj")}
+    assert {function for function in package.__all__ if function.islower()} - used == set()
 
 
 @pytest.mark.slow
