@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-slow test-pretrained lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/lossax demo $(ARGS)
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow and not pretrained" $(ARGS)
+
+test-slow: $(VENV)/.installed-test
+	$(PYTEST) -m "slow and not pretrained" $(ARGS)
+
+test-pretrained: $(VENV)/.installed-test
+	$(PYTEST) -m pretrained $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -17,6 +17,8 @@ from jax import lax
 
 from _lossax.checks import import_extra
 
+from ..errors import UsageError
+
 Params: TypeAlias = dict[str, jax.Array]
 Config: TypeAlias = dict[str, Any]
 
@@ -31,7 +33,13 @@ def folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
     hub = import_extra("huggingface_hub", "hub")
-    return Path(hub.snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
+    try:
+        return Path(hub.snapshot_download(model, allow_patterns=["*.json", "model*.safetensors"]))
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"{model} is not a folder, nor a model in the hub's cache ({type(error).__name__}): "
+            f"check the name, and run `lossax download {model}` where there is a network."
+        ) from None
 
 
 def load(model: str) -> tuple[Params, Config]:
