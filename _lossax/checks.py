@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from _lossax.trees import PyTree, leaf_name
+from _lossax.trees import Path, PyTree, leaf_name, map_with_paths
 
 T = TypeVar("T")
 _SCALARS = (numbers.Number, np.bool_)
@@ -153,11 +153,11 @@ def as_array(value: Any, name: str, *, keep_sparse: bool = False) -> Any:
 def as_arrays(tree: PyTree, name: str, *, keep_sparse: bool = False) -> PyTree:
     """Applies `as_array` to each container in a tree. A nested list of numbers is one array."""
 
-    def convert(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def convert(path: Path, leaf: Any) -> Any:
         where = f"{leaf_name(path)} of {name}" if path else name
         return as_array(leaf, where, keep_sparse=keep_sparse)
 
-    return jax.tree.map_with_path(convert, tree, is_leaf=_is_one_container)
+    return map_with_paths(convert, tree, is_leaf=_is_one_container)
 
 
 def _holds_numbers(array: np.ndarray) -> bool:
