@@ -1,6 +1,6 @@
 """See and measure loss surfaces, and follow them more closely with RK2."""
 
-from landscape_jax._src.alignment.align import align
+from landscape_jax._src.alignment.align import align, align_activations
 from landscape_jax._src.alignment.symmetries import permutation_spec
 from landscape_jax._src.curvature.spectrum import (
     Density,
@@ -24,6 +24,7 @@ from landscape_jax._src.measures import (
     functional_profile,
     recompute_statistics,
 )
+from landscape_jax._src.projections.curves import bezier
 from landscape_jax._src.projections.directions import random_direction
 from landscape_jax._src.projections.projection import Projection
 from landscape_jax._src.projections.slices import (
@@ -51,10 +52,12 @@ __all__ = [
     "Trace",
     "Trajectory",
     "align",
+    "align_activations",
     "along",
     "barrier",
     "barycentric",
     "basin_width",
+    "bezier",
     "bilinear",
     "curvature_ratio",
     "evaluate",

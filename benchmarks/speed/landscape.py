@@ -197,6 +197,11 @@ def measures(bench: Bench) -> None:
         "permutation_spec and align": lambda: lj.align(
             a, b, lj.permutation_spec(apply, a, data[0])
         ),
+        "align_activations": lambda: lj.align_activations(apply, a, b, data[0]),
+        "bezier, 100 steps": lambda: lj.bezier(loss, a, b, data, key=key, steps=100),
+        "random_plane, finding its span": lambda: lj.random_plane(
+            key, a, value_fn=lambda network: loss(network, data)
+        ),
         "hessian_plane": lambda: lj.hessian_plane(loss, a, data, key=key),
         "hessian_extremes": lambda: lj.hessian_extremes(loss, a, data, key=key),
         "hessian_trace": lambda: lj.hessian_trace(loss, a, data, key=key),

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax.checks import check_count, check_number
-from _lossax.trees import PyTree
+from _lossax.trees import PyTree, wide_dtype
 from landscape_jax._src.evaluation.data import LossFn
 from landscape_jax._src.evaluation.evaluate import evaluate
 from landscape_jax._src.evaluation.objective import Evaluator, Options
 from landscape_jax._src.projections.slices import along, line
 from landscape_jax._src.surface import Barrier, Surface
 
-_SCAN = 64  # Steps outward, each of which is then halved this often:
-_BISECTIONS = 14
+_SCAN = 64  # Steps outward. A bump narrower than one is missed.
+_BISECTIONS = 14  # With the scan, they find the edge to a millionth of `max_distance`.
 
 
 class Basin(NamedTuple):
@@ -32,7 +32,7 @@ class FunctionalDistance(NamedTuple):
     """How differently two networks behave on the same examples."""
 
     distance: float  # The root mean square of the distance between their outputs.
-    disagreement: float  # The share of examples on which their largest outputs differ.
+    disagreement: float  # The share of examples on which they predict different classes.
 
 
 def barrier(
@@ -68,6 +68,7 @@ def basin_width(
     *,
     epsilon: float = 0.1,
     max_distance: float = 2.0,
+    metric: str | None = None,
     **options: Unpack[Options],
 ) -> Basin:
     """Returns how far one can move along ±`direction` before the loss rises by `epsilon`.
@@ -75,6 +76,7 @@ def basin_width(
     It scans `max_distance` in 64 steps to the first crossing, and bisects that step. A loss that
     is not finite counts as a crossing. The unit is the direction itself; one from
     `random_direction` makes widths comparable between networks whose filters differ in scale.
+    `metric` picks one of several; by default "loss", or else the first.
 
     Examples:
         >>> round(basin_width(lambda w: w**2, 0.0, 1.0, epsilon=0.25).width, 4)
@@ -83,7 +85,9 @@ def basin_width(
     for name, value in {"epsilon": epsilon, "max_distance": max_distance}.items():
         check_number(name, value, lambda x: 0 < x < math.inf, "a positive number")
     evaluator = Evaluator(loss_fn, along(params, direction), data, options)
-    loss_at = lambda distances: evaluator(distances.reshape(-1, 1))[evaluator.names[0]]
+    if (metric := metric or evaluator.names[0]) not in evaluator.names:
+        raise ValueError(f"`metric` must be one of {evaluator.names}; got {metric!r}.")
+    loss_at = lambda distances: evaluator(distances.reshape(-1, 1))[metric]
     if not math.isfinite(centre := loss_at(np.zeros(1)).item()):
         raise ValueError(f"The loss at `params` is {centre}, so they lie in no basin.")
 
@@ -116,19 +120,16 @@ def functional_distance(
     """Compares two networks' predictions; both results are 0 for a permuted copy.
 
     Args:
-        apply_fn: `apply_fn(params, batch)` returns outputs whose last axis is the class.
+        apply_fn: `apply_fn(params, batch)` returns outputs whose last axis is the class. A single
+            output is the logit, or else the probability, of the second of two classes.
         a: One network, with its own running statistics.
         b: The other.
         data: The inputs, as in `evaluate`.
         logits: Whether to compare softmax probabilities, since logits can shift without effect.
         **options: Those of `evaluate`.
     """
-    evaluator = Evaluator(
-        _comparison(apply_fn, {"b": b}, logits),
-        line(a, b),
-        data,
-        {"batch_norm": "interpolate", **options},
-    )
+    comparison = _comparison(apply_fn, {"b": b}, logits)
+    evaluator = Evaluator(comparison, line(a, a), data, {"batch_norm": "fixed", **options})
     means = {name: values.item() for name, values in evaluator(np.zeros((1, 1))).items()}
     return FunctionalDistance(math.sqrt(means["distance from b"]), means["disagreement with b"])
 
@@ -146,10 +147,10 @@ def functional_profile(
     """Returns `functional_distance` between each point of a line and both of its ends.
 
     The metrics are "distance from a", "distance from b", "disagreement with a" and "disagreement
-    with b". Recomputed running statistics are used for the ends too, so each is at 0 from itself.
+    with b". The ends get running statistics as the other points do, so each is at 0 from itself.
     """
     segment = line(a, b, num=num)
-    networks = Evaluator(lambda *inputs: apply_fn(*inputs).sum(), segment, data, options)
+    networks = Evaluator(lambda *inputs: apply_fn(*inputs).real.mean(), segment, data, options)
     ends = {"a": networks.network_at(np.zeros(1)), "b": networks.network_at(np.ones(1))}
     surface = evaluate(_comparison(apply_fn, ends, logits), segment, data, **options)
     roots = {name: np.sqrt(surface[name]) for name in ("distance from a", "distance from b")}
@@ -160,7 +161,7 @@ def functional_profile(
 def recompute_statistics(
     loss_fn: LossFn, params: PyTree, data: PyTree = None, **options: Unpack[Options]
 ) -> PyTree:
-    """Returns `params` with batch-norm statistics measured on `data`, as a surface would."""
+    """Returns `params` with the batch-norm statistics of the whole of `data`."""
     options["batch_norm"] = "recompute"
     return Evaluator(loss_fn, line(params, params), data, options).network_at(np.zeros(1))
 
@@ -171,21 +172,21 @@ def _comparison(
     """Returns batch means of squared distances, whose roots the caller takes after all batches."""
 
     def outputs(params: PyTree, batch: PyTree) -> jax.Array:
-        result = apply_fn(params, batch)
-        if logits and (jnp.ndim(result) < 2 or result.shape[-1] < 2):
-            raise ValueError(
-                f"Outputs of shape {jnp.shape(result)} are not logits of two or more classes. "
-                "Return probabilities or predictions, and pass `logits=False`."
-            )
-        result = jnp.asarray(result, float)
-        return jax.nn.softmax(result) if logits else result[:, None] if result.ndim == 1 else result
+        result = jnp.asarray(apply_fn(params, batch))
+        result = result.astype(wide_dtype(result)).reshape(*result.shape, *[1] * (result.ndim == 1))
+        if logits and result.shape[-1] == 1:
+            result = jnp.concatenate([jnp.zeros_like(result), result], axis=-1)
+        return jax.nn.softmax(result) if logits else result
+
+    def predicted(outputs: jax.Array) -> jax.Array:
+        return outputs[..., 0].real > 0.5 if outputs.shape[-1] == 1 else outputs.real.argmax(-1)
 
     def compare(params: PyTree, batch: PyTree) -> dict[str, jax.Array]:
         ours, means = outputs(params, batch), {}
         for name, end in ends.items():
             theirs = outputs(end, batch)
-            means[f"distance from {name}"] = jnp.square(ours - theirs).sum(-1).mean()
-            means[f"disagreement with {name}"] = (ours.argmax(-1) != theirs.argmax(-1)).mean()
+            means[f"distance from {name}"] = jnp.square(jnp.abs(ours - theirs)).sum(-1).mean()
+            means[f"disagreement with {name}"] = (predicted(ours) != predicted(theirs)).mean()
         return means
 
     return compare

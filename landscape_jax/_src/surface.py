@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from _lossax.io.files import PathLike, atomic_write
+from _lossax.io.files import PathLike, as_path, atomic_write
+from landscape_jax._src.plotting import html, scene
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,8 +46,7 @@ class Surface:
         anchors: The coordinates of the networks that define the slice, one row each.
         settings: The key, the batch-norm policy and other choices that shaped the values.
         trajectory: The checkpoints drawn on the surface, if any.
-        error: On an adaptive grid, each metric's largest absolute error at fresh random points.
-            That is a measurement, not a bound.
+        error: On an adaptive grid, a cautious estimate of each metric's largest absolute error.
     """
 
     values: dict[str, np.ndarray]
@@ -83,8 +83,8 @@ class Surface:
         if form not in ("chord", "mean"):
             raise ValueError(f"`form` must be 'chord' or 'mean'; got {form!r}.")
         alpha = self.axes[0].round(12)
-        if self.kind != "line" or not np.isin([0, 1], alpha).all():
-            raise ValueError("A barrier needs a surface over a `line` whose grid holds 0 and 1.")
+        if self.kind not in ("line", "bezier") or not np.isin([0, 1], alpha).all():
+            raise ValueError("A barrier needs a `line` or a `bezier` whose grid holds 0 and 1.")
         inside = (alpha >= 0) & (alpha <= 1)
         alpha, values = alpha[inside], self[metric or next(iter(self.values))][inside]
         if not (finite := np.isfinite(values)).all():
@@ -114,9 +114,9 @@ class Surface:
             title: A title.
             **style: Passed to matplotlib's `plot` or `contourf`.
         """
-        from landscape_jax._src.plotting import plots, scene
+        from landscape_jax._src.plotting import plots
 
-        return plots.flat(scene.scene(self, metric, log, names, title), ax, style)
+        return plots.flat(self._scene(metric, log, names, title), ax, style)
 
     def plot3d(
         self,
@@ -131,9 +131,9 @@ class Surface:
 
         The arguments are those of `plot`; `ax` needs `projection="3d"`.
         """
-        from landscape_jax._src.plotting import plots, scene
+        from landscape_jax._src.plotting import plots
 
-        return plots.relief(scene.scene(self, metric, log, None, title), ax, style)
+        return plots.relief(self._scene(metric, log, None, title), ax, style)
 
     def to_html(
         self,
@@ -145,11 +145,29 @@ class Surface:
         title: str | None = None,
     ) -> None:
         """Writes a rotatable 3-D page that works offline. It needs the `html` extra."""
-        from landscape_jax._src.plotting import html, scene
-
-        page = html.page(scene.scene(self, metric, log, names, title))
+        page = html.page(self._scene(metric, log, names, title))
         with atomic_write(path) as file:
             file.write(page.encode())
+
+    def _scene(
+        self, metric: str | None, log: bool | None, names: list[str] | None, title: str | None
+    ) -> scene.Scene:
+        metric, count = next(iter(self.values)) if metric is None else metric, len(self.anchors)
+        values, log = scene.drawable(metric, self[metric], log)
+        if names is None:
+            names = list("abcd"[:count]) if count > 1 and len(self.axes) > 1 else [""] * count
+        if len(names) != count:
+            raise ValueError(f"`names` must hold a label for each of {count} anchors; got {names}.")
+        mesh, anchors = list(np.meshgrid(*self.axes, indexing="ij")), self.anchors
+        labels = None if self.kind == "barycentric" else self.labels
+        if labels is None:
+            mesh, anchors = scene.triangle(*mesh), np.stack(scene.triangle(*anchors.T), axis=1)
+        samples = None if self.error is None else np.stack(mesh, axis=-1)[self.computed]
+        path = self.trajectory
+        checkpoints = scene.Checkpoints(*path[:2], path.values[metric]) if path else None
+        return scene.Scene(
+            metric, title, labels, mesh, values, log, samples, anchors, names, checkpoints
+        )
 
     def save(self, path: PathLike) -> None:
         """Writes an `.npz` file atomically. It holds only arrays and JSON."""
@@ -168,7 +186,7 @@ class Surface:
     def load(cls, path: PathLike) -> "Surface":
         """Reads a file written by `save`."""
         try:
-            with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as file:
+            with as_path(path).open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                 header = json.loads(file["header"].item())
                 version = header["format"], header["version"]
                 if version == (FORMAT, VERSION):

@@ -61,8 +61,17 @@ def test_shifted_logits_are_the_same_function():
     apply_fn, x = lambda shift, x: x + shift, examples()[0]
     close(lj.functional_distance(apply_fn, 0.0, 2.0, x), [0, 0])
     close(lj.functional_distance(apply_fn, 0.0, 2.0, x, logits=False), [6, 0])
-    with pytest.raises(ValueError, match="logits=False"):
-        lj.functional_distance(apply_fn, 0.0, 2.0, x[:, :1])
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
+def test_a_single_output_is_a_classifier_of_two_classes(shape):
+    x, score = examples()[0][:, 0], lambda shift, x: (x + shift).reshape(shape)
+    distance, disagreement = compare(*(np.stack([0 * x, x + shift], 1) for shift in (0, 1)))
+    assert 0 < disagreement < 1
+    close(lj.functional_distance(score, 0.0, 1.0, x), [distance, disagreement])
+    probability = lambda shift, x: jax.nn.sigmoid(score(shift, x))
+    found = lj.functional_distance(probability, 0.0, 1.0, x, logits=False)
+    close(found, [distance / np.sqrt(2), disagreement])
 
 
 def test_a_profile_compares_each_point_with_both_ends():

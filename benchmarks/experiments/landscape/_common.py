@@ -90,6 +90,11 @@ def kind_of(name: Optimizer) -> int:
     return list(_OPTIMIZERS).index(name)
 
 
+def recomputing(network: PyTree) -> dict[str, Any]:
+    """Options that measure statistics at the ends too, since short runs leave stale averages."""
+    return {"batch_norm": "recompute"} if jax.tree.leaves(network["batch_stats"]) else {}
+
+
 class Problem:
     """A task, seen through whole networks: trees of parameters and running statistics."""
 
@@ -172,15 +177,17 @@ class Problem:
         """The training loss over a projection of the networks, as an arm."""
 
         def compute(*anchors: PyTree) -> dict[str, Any]:
+            policy = recomputing(anchors[0])
             points = projection(*anchors, **{"num": self.setup.num} | grid)
-            return vars(landscape_jax.evaluate(self.loss, points, self.sample))
+            return vars(landscape_jax.evaluate(self.loss, points, self.sample, **policy))
 
         stored = self.measure(label, compute, *networks)
         return stored and landscape_jax.Surface(**stored)
 
     def barrier(self, a: PyTree, b: PyTree) -> float:
         """The barrier in training loss."""
-        return landscape_jax.barrier(self.loss, a, b, self.sample, num=self.setup.num | 1).height
+        num = self.setup.num | 1
+        return landscape_jax.barrier(self.loss, a, b, self.sample, num=num, **recomputing(a)).height
 
     def basin_width(self, network: PyTree) -> float:
         """The mean width along filter-normalized directions at which the loss is 0.1 higher."""

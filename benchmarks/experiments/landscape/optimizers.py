@@ -5,8 +5,6 @@ import functools
 import re
 from typing import Any
 
-import jax
-
 import landscape_jax
 from _lossax.trees import named_leaves
 
@@ -14,7 +12,7 @@ from ...harness.report import spread
 from ...harness.run import Run
 from ...harness.training import Result
 from ...models.tasks import PyTree
-from ._common import SMALL, SMOKE, Model, Problem, Setup, column, draw_lines
+from ._common import SMALL, SMOKE, Model, Problem, Setup, column, draw_lines, recomputing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +126,8 @@ def _pictures(problem: Problem, ends: dict[str, PyTree]) -> None:
 
     def profile(a: PyTree, b: PyTree) -> dict[str, Any]:
         arguments = problem.predict, a, b, _test_sample(problem)
-        train_data = problem.sample if jax.tree.leaves(a["batch_stats"]) else None
-        return vars(landscape_jax.functional_profile(*arguments, num=num, train_data=train_data))
+        options = recomputing(a) and recomputing(a) | {"train_data": problem.sample}
+        return vars(landscape_jax.functional_profile(*arguments, num=num, **options))
 
     stored = problem.measure(f"{model}, profile", profile, ends[first], ends[last])
     with problem.run.report.figure(f"{model}-lines", f"{model}: lines, first seed.", 1, 3) as axes:

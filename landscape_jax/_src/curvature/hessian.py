@@ -13,9 +13,9 @@ from _lossax import jaxpr
 from _lossax.jaxpr.traced import Traced, trace
 from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
 from landscape_jax._src.evaluation.data import Dataset, LossFn, signature
-from landscape_jax._src.evaluation.hoisting import Plan, split_program
+from landscape_jax._src.evaluation.hoisting import Hoisted, hoist
 from landscape_jax._src.evaluation.objective import as_metrics
-from landscape_jax._src.evaluation.sizing import batch_for_cache, batch_for_memory
+from landscape_jax._src.evaluation.sizing import fits, split
 from landscape_jax._src.leaves import put, take, weight_indices, zero_direction
 
 # A batch's program, its inputs, and the results of its forward and backward passes.
@@ -49,8 +49,8 @@ class Hessian:
         self._traces: dict[Any, tuple[Traced, list[Any]]] = {}
         self._kept: list[tuple[_Prepared, int]] = []
         self._keeps = self._dataset.num_batches == 1
-        if (count := self._dataset.unsplit_count) is not None:
-            self._split(count)
+        if self._dataset.unsplit_count is not None:
+            self._split()
 
     def __call__(self, vector: jax.Array) -> jax.Array:
         mean, examples = vector, 0
@@ -74,16 +74,12 @@ class Hessian:
         """Shapes a flat vector like the parameters."""
         return put(zero_direction(self._params), self._indices, _unravel(vector, self._weights))
 
-    def _split(self, count: int) -> None:
+    def _split(self) -> None:
         """Chooses a batch size. Batches that all fit in memory keep their passes."""
         whole, _ = self._trace(self._dataset.first())
-        sizes = [batch_for_memory(whole.program, count)]
-        self._keeps = sizes[0] is None
-        if jax.default_backend() == "cpu":
-            loss = lambda n: trace(self._loss, self._weights, self._dataset.head(n))[0].program
-            weight_bytes = self.size * self._vector.dtype.itemsize
-            sizes.append(batch_for_cache(loss(count), count, weight_bytes, loss))
-        self._dataset.batch_size = min(filter(None, sizes), default=None)
+        self._keeps = fits(whole.program)
+        loss = lambda batch: trace(lambda b, w: self._loss(w, b), batch, self._weights)
+        split(self._dataset, loss, whole.program)
 
     def _prepare(self) -> Iterator[tuple[_Prepared, int]]:
         kept = []
@@ -116,8 +112,8 @@ class Hessian:
         return jnp.concatenate([_unsharded(leaf).ravel() for leaf in leaves])
 
 
-def _plan(traced: Traced) -> Plan:
-    return split_program(traced.program, [], traced.program.invars[-1:])
+def _plan(traced: Traced) -> Hoisted:
+    return hoist(traced.program, [], traced.program.invars[-1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)

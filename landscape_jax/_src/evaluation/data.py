@@ -1,16 +1,19 @@
 """A fixed data set, read in batches as often as needed."""
 
+import copy
 import inspect
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from _lossax.checks import check_count
+from _lossax.checks import as_array, as_arrays, check_count, is_sparse
+from _lossax.io.fingerprints import examples_fingerprint, fingerprint
 from _lossax.sharding import to_numpy
-from _lossax.trees import PyTree, is_key, named_leaves
+from _lossax.trees import PyTree, named_leaves
 
 LossFn: TypeAlias = Callable[..., Any]
 
@@ -22,6 +25,9 @@ class Dataset:
         data: Arrays with one leading axis, or `None`.
         batches: An iterable of such arrays instead. With neither, the only batch is `None`.
         batch_size: How to split `data`; `None` for one batch.
+
+    Attributes:
+        examples: Their number in `data`, or `None` without it.
     """
 
     def __init__(self, data: PyTree, batches: Iterable[PyTree] | None, batch_size: int | None):
@@ -36,57 +42,78 @@ class Dataset:
                 "`batches` is read many times, but an iterator can be read only once. Pass "
                 "`list(batches)`, or an object whose `__iter__` starts afresh."
             )
-        self._data, self._batches = _as_arrays(data), batches
-        self._count = 1 if data is None else _count_examples(self._data, "data")
-        self._summary: np.ndarray | None = None
+        # Sparse data becomes dense one batch at a time.
+        self._data, self._batches = as_arrays(data, "`data`", keep_sparse=True), batches
+        self.examples = None if data is None else _count_examples(self._data, "`data`")
         self.batch_size = batch_size
+        self._summary: tuple[int, int] | None = None
+        self._first, self._loaded = None, 0
         # Counting reads a loader to its end, so one that cannot start afresh fails its next pass.
-        self._loaded = 0 if batches is None else sum(1 for _ in self)
+        for batch, _ in () if batches is None else self:
+            self._first, self._loaded = self._first if self._loaded else batch, self._loaded + 1
 
     @property
     def num_batches(self) -> int:
         """The number of batches in a pass."""
-        return self._loaded or math.ceil(self._count / (self.batch_size or self._count))
+        return self._loaded or math.ceil((self.examples or 1) / (self.batch_size or math.inf)) or 1
 
     @property
     def unsplit_count(self) -> int | None:
         """The number of examples, if the caller is free to set `batch_size`."""
-        return self._count if self._data is not None and self.batch_size is None else None
+        return self.examples if self.batch_size is None else None
+
+    def copy(self) -> "Dataset":
+        """Returns the same examples, with a batch size of their own."""
+        return copy.copy(self)
 
     def head(self, count: int) -> PyTree:
-        """Returns the first examples of `data`."""
-        return jax.tree.map(lambda x: _rows(x, 0, count), self._data)
+        """Returns the first examples of `data`, for tracing. Sparse ones come as zeros."""
+        zeros = lambda x: np.broadcast_to(x.dtype.type(0), (min(count, x.shape[0]), *x.shape[1:]))
+        return jax.tree.map(lambda x: zeros(x) if is_sparse(x) else _rows(x, 0, count), self._data)
 
     def first(self) -> PyTree:
-        """Returns the first batch."""
-        return next(iter(self))[0]
+        """Returns the first batch, for tracing."""
+        return self._first if self.examples is None else self.head(self.batch_size or self.examples)
+
+    def shuffled(self, rng: np.random.Generator) -> Iterator[PyTree]:
+        """Yields random batches of `data` without end."""
+        host = jax.tree.map(lambda x: x if is_sparse(x) else to_numpy(x), self._data)
+        count = self.examples or 1
+        while True:
+            rows = rng.choice(count, min(self.batch_size or count, count), replace=False)
+            yield jax.tree.map(lambda x, rows=rows: as_array(x[rows], "`data`"), host)
+
+    def fingerprint(self) -> str:
+        """Returns a hash of the examples. A loader may shuffle, so its order does not count."""
+        if self._batches is None:
+            return fingerprint(self._data)
+        hashed = fingerprint if isinstance(self._batches, Sequence) else examples_fingerprint
+        return hashed(batch for batch, _ in self)
 
     def __iter__(self) -> Iterator[tuple[PyTree, int]]:
         if self._batches is not None:
             yield from self._read(self._batches)
-        elif self.num_batches == 1:
-            yield self._data, self._count
-        else:
-            assert self.batch_size is not None
-            for start in range(0, self._count, self.batch_size):
-                size = min(self.batch_size, self._count - start)
-                yield jax.tree.map(lambda x, a=start, n=size: _rows(x, a, n), self._data), size
+            return
+        count = self.examples or 1
+        for start in range(0, count, step := self.batch_size or count):
+            rows = jax.tree.map(lambda x, start=start: _rows(x, start, step), self._data)
+            yield rows, min(step, count - start)
 
     def _read(self, batches: Iterable[PyTree]) -> Iterator[tuple[PyTree, int]]:
         # A loader may shuffle, but if it augments or drops examples then points are not comparable.
-        summary = np.zeros(2)
-        for batch in map(_as_arrays, batches):
-            size = _count_examples(batch, "a batch")
-            summary += size, 0 if isinstance(batches, Sequence) else _checksum(batch)
+        examples = checksum = 0
+        for batch in (as_arrays(batch, "a batch") for batch in batches):
+            examples += (size := _count_examples(batch, "a batch"))
+            checksum += 0 if isinstance(batches, Sequence) else _checksum(batch)
             yield batch, size
-        if self._summary is not None and not np.allclose(summary, self._summary, 1e-10, 0, True):
+        if self._summary not in (None, (examples, checksum)):
             raise ValueError(
                 "`batches` gave other examples on a later pass. It must start afresh each time, "
                 "without augmenting or dropping examples. Or pass `list(batches)`."
             )
-        if not summary[0]:
+        if not examples:
             raise ValueError("`batches` is empty; pass at least one batch.")
-        self._summary = summary
+        self._summary = examples, checksum
 
 
 def with_batch(loss_fn: LossFn) -> Callable[[PyTree, PyTree], Any]:
@@ -110,10 +137,6 @@ def signature(batch: PyTree) -> Any:
     return treedef, tuple(map(jax.typeof, leaves))
 
 
-def _as_arrays(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), tree)
-
-
 def _count_examples(tree: PyTree, what: str) -> int:
     shapes = {name: leaf.shape for name, leaf in named_leaves(tree)}
     sizes = {shape[0] if shape else 0 for shape in shapes.values()}
@@ -126,8 +149,10 @@ def _count_examples(tree: PyTree, what: str) -> int:
 
 
 def _rows(array: Any, start: int, size: int) -> Any:
-    if isinstance(array, np.ndarray):
-        return array[start : start + size]
+    if not isinstance(array, jax.Array):
+        return as_array(array[start : start + size], "`data`")
+    if (size := min(size, len(array) - start)) == len(array):
+        return array
     if array.is_fully_replicated:
         return jax.lax.dynamic_slice_in_dim(array, start, size)
     # Rows cannot be cut from a sharded axis, so they take a trip through the host.
@@ -135,6 +160,7 @@ def _rows(array: Any, start: int, size: int) -> Any:
     return rows if size % len(array.devices()) else jax.device_put(rows, array.sharding)
 
 
-def _checksum(batch: PyTree) -> float:
-    arrays = [x for x in jax.tree.leaves(batch) if not is_key(x)]
-    return sum(float(np.square(to_numpy(x), dtype=np.float64).sum()) for x in arrays)
+def _checksum(batch: PyTree) -> int:
+    """Returns a sum over the examples, which neither their order nor padding with zeros changes."""
+    examples = zip(*map(to_numpy, jax.tree.leaves(batch)), strict=True)
+    return sum(zlib.crc32(b"".join(x.tobytes().rstrip(b"\0") for x in row)) for row in examples)

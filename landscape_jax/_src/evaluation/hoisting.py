@@ -7,16 +7,20 @@ are computed once for each batch. Only operations known to be linear are followe
 normalization, quantization or a narrowing cast ends the sharing.
 """
 
+import enum
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from _lossax.jaxpr import Equation, Program, Trait, Var, has, needed_for, variables
+from _lossax import jaxpr
+from _lossax.jaxpr import Equation, Program, Trait, Var, needed_for, variables
+
+_MIN_TERMS = 8  # A product that sums fewer costs less than reading its result from memory.
 
 
-class Plan(NamedTuple):
+class Hoisted(NamedTuple):
     """A program in three parts, whose inputs are those of the whole unless said otherwise."""
 
     fixed: Program  # Run once.
@@ -24,67 +28,61 @@ class Plan(NamedTuple):
     point: Program  # Run at each point. It also takes the results of the other two.
 
 
-def split_program(program: Program, moving: Sequence[Var], other: Sequence[Var]) -> Plan:
+class _Degree(enum.IntEnum):
+    """How an array depends on the point."""
+
+    FIXED = 0
+    LINEAR = 1
+    OTHER = 2
+
+
+def hoist(program: Program, moving: Sequence[Var], other: Sequence[Var]) -> Hoisted:
     """Splits a flat program whose `moving` inputs are blended, and whose `other` ones vary."""
-    linear, varying = set(moving), {*moving, *other}
-    fixed_products, linear_products = [], []
-    for eqn in program.eqns:
-        if not eqn.effects and varying.isdisjoint(variables(eqn.invars)):
-            if has(eqn, Trait.PRODUCT) or eqn.primitive.name == "scan":
-                fixed_products += eqn.outvars
-            continue
-        kinds = [_kind(variables([atom]), linear, varying) for atom in eqn.invars]
-        varying.update(eqn.outvars)
-        if _is_linear(eqn, kinds):
-            linear.update(eqn.outvars)
-            if has(eqn, Trait.PRODUCT) and _is_worth_sharing(eqn):
-                linear_products += eqn.outvars
+    degrees = dict.fromkeys(moving, _Degree.LINEAR) | dict.fromkeys(other, _Degree.OTHER)
+    shared: dict[Var, _Degree] = {}
 
-    shared = {*fixed_products, *linear_products}
-    rest = needed_for(program.outvars, [e for e in program.eqns if shared.isdisjoint(e.outvars)])
+    def rule(eqn: Equation, operands: list[_Degree]) -> list[_Degree]:
+        degree, product = _degree(eqn, operands), jaxpr.has(eqn, Trait.PRODUCT)
+        if (degree == _Degree.FIXED and (product or eqn.primitive.name == "scan")) or (
+            degree == _Degree.LINEAR and product and _terms(eqn) >= _MIN_TERMS
+        ):
+            shared.update(dict.fromkeys(eqn.outvars, degree))
+        return [degree] * len(eqn.outvars)
+
+    inputs = [degrees.get(var, _Degree.FIXED) for var in program.invars]
+    jaxpr.run(program, inputs, rule, lift=lambda _: _Degree.FIXED)
+    own = [eqn for eqn in program.eqns if shared.keys().isdisjoint(eqn.outvars)]
+    rest, pure = needed_for(program.outvars, own), [e for e in program.eqns if not e.effects]
     used = {*variables(program.outvars), *(var for eqn in rest for var in variables(eqn.invars))}
-    pure = [eqn for eqn in program.eqns if not eqn.effects]
 
-    def part(products: list[Var]) -> Program:
-        results = [var for var in products if var in used]
+    def part(degree: _Degree) -> Program:
+        results = [var for var in shared if shared[var] == degree and var in used]
         return Program(program.invars, needed_for(results, pure), results, {})
 
-    fixed, blended = part(fixed_products), part(linear_products)
-    inputs = [*program.invars, *variables(fixed.outvars), *variables(blended.outvars)]
-    return Plan(fixed, blended, Program(inputs, rest, program.outvars, {}))
+    fixed, linear = part(_Degree.FIXED), part(_Degree.LINEAR)
+    operands = [*program.invars, *variables(fixed.outvars), *variables(linear.outvars)]
+    return Hoisted(fixed, linear, Program(operands, rest, program.outvars, {}))
 
 
-def _kind(operand: list[Var], linear: set[Var], varying: set[Var]) -> str:
-    if varying.isdisjoint(operand):
-        return "fixed"
-    return "linear" if linear.issuperset(operand) else "other"
-
-
-def _is_linear(eqn: Equation, kinds: list[str]) -> bool:
+def _degree(eqn: Equation, operands: list[_Degree]) -> _Degree:
+    if eqn.effects or not any(operands):
+        return _Degree.OTHER if eqn.effects else _Degree.FIXED
     name = eqn.primitive.name
-    avals: list[Any] = [var.aval for var in eqn.outvars]
-    if not has(eqn, Trait.LINEAR | Trait.PRODUCT) and name not in (
-        "mul",
-        "div",
-        "convert_element_type",
-    ):
-        return False
-    # Rounding to bfloat16 or to integers is not linear.
-    if any(aval.dtype not in (jnp.float32, jnp.float64) for aval in avals):
-        return False
-    if has(eqn, Trait.PRODUCT) or name == "mul":
-        return sorted(kinds) == ["fixed", "linear"]
-    if name == "div":
-        return kinds == ["linear", "fixed"]
-    if name == "convert_element_type":
-        source: Any = eqn.invars[0].aval
-        return kinds == ["linear"] and avals[0].dtype.itemsize >= source.dtype.itemsize
-    return set(kinds) == {"linear"}
+    if jaxpr.has(eqn, Trait.PRODUCT) or name == "mul":
+        linear = sum(operands) == _Degree.LINEAR
+    elif name == "div":
+        linear = operands == [_Degree.LINEAR, _Degree.FIXED]
+    else:
+        linear = jaxpr.has(eqn, Trait.LINEAR | Trait.COPY) and set(operands) == {_Degree.LINEAR}
+    # Rounding to integers or to fewer bits is not linear.
+    dtypes = [jaxpr.aval(atom).dtype for atom in (*eqn.invars[:1], *eqn.outvars)] if linear else []
+    exact = all(
+        x in (jnp.float32, jnp.float64) and x.itemsize >= dtypes[0].itemsize for x in dtypes
+    )
+    return _Degree.LINEAR if linear and exact else _Degree.OTHER
 
 
-def _is_worth_sharing(eqn: Equation) -> bool:
-    """Whether a product sums enough terms to cost more than reading its result from memory."""
-    kernel: Any = eqn.invars[1].aval
-    numbers = eqn.params["dimension_numbers"]
-    axes = numbers[0][1] if eqn.primitive.name == "dot_general" else numbers.rhs_spec[1:]
-    return math.prod(kernel.shape[axis] for axis in axes) >= 8
+def _terms(product: Equation) -> int:
+    numbers = product.params["dimension_numbers"]
+    axes = numbers[0][1] if product.primitive.name == "dot_general" else numbers.rhs_spec[1:]
+    return math.prod(jaxpr.aval(product.invars[1]).shape[axis] for axis in axes)

@@ -1,28 +1,30 @@
-"""The mean of a loss over a data set at any points of a projection."""
+"""A loss over a data set at any points of a projection."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from _lossax import jaxpr
 from _lossax.checks import check_count
-from _lossax.jaxpr.traced import digest
-from _lossax.trees import PyTree, named_leaves, wide_dtype
-from landscape_jax._src.evaluation.batch_norm import (
-    POLICIES,
-    Policy,
-    moments_from_loss,
-    moments_from_update,
-    pool,
-    statistic_indices,
-)
+from _lossax.io.fingerprints import fingerprint
+from _lossax.jaxpr.traced import trace
+from _lossax.sharding import to_numpy
+from _lossax.trees import PyTree, is_key, named_leaves, wide_dtype
+from landscape_jax._src.evaluation import batch_norm, sizing
+from landscape_jax._src.evaluation.batch_norm import BatchFn, statistic_indices, with_statistics
 from landscape_jax._src.evaluation.data import Dataset, LossFn, with_batch
+from landscape_jax._src.evaluation.statistics import Statistics
 from landscape_jax._src.evaluation.sweep import Sweep
-from landscape_jax._src.leaves import placed_like, put, take
+from landscape_jax._src.leaves import is_inexact, placed_like, put, take
 from landscape_jax._src.projections.projection import Projection, differing_leaves
+
+Policy: TypeAlias = Literal["repair", "recompute", "interpolate", "fixed", "batch"]
+_MEASURED = "repair", "recompute"
 
 
 class Options(TypedDict, total=False):
@@ -32,13 +34,21 @@ class Options(TypedDict, total=False):
     batch_size: int | None
     batch_norm: Policy | None
     train_data: PyTree
-    update_fn: Callable[[PyTree, PyTree], PyTree] | None
+    update_fn: BatchFn | None
+    precision: str | None
     chunk_size: int | None
     devices: Sequence[Any] | None
 
 
 class Evaluator:
-    """Maps rows of coordinates to each metric's mean over the data."""
+    """Maps rows of coordinates to each metric's value on the data.
+
+    Attributes:
+        names: The metrics, of which the first is the loss.
+        policy: The batch-norm policy, or `None` for a model without running statistics.
+        capacity: The number of points that share one pass over the data.
+        workers: The number of devices or threads that take points.
+    """
 
     def __init__(self, loss_fn: LossFn, projection: Projection, data: PyTree, options: Options):
         if not isinstance(projection, Projection):
@@ -50,51 +60,63 @@ class Evaluator:
             raise TypeError(f"Unknown options {sorted(unknown)}; see `evaluate` for the list.")
         if (chunk_size := options.get("chunk_size")) is not None:
             check_count("chunk_size", chunk_size)
-        self._arguments = loss_fn, projection, data, options
-        model = projection.basis[0]
+        model, metrics, update_fn = (
+            projection.basis[0],
+            as_metrics(loss_fn),
+            options.get("update_fn"),
+        )
         statistics = statistic_indices(model)
+        self._loss_fn, self._data, self._options = loss_fn, data, options
         self.policy = _policy(projection, statistics, options)
         if self.policy != "interpolate":
             moving = tuple(i for i in projection.moving if i not in statistics)
             projection = dataclasses.replace(projection, moving=moving)
         self._projection = projection
-        self._datasets = [Dataset(data, options.get("batches"), options.get("batch_size"))]
+        dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
+        _check_carried_leaves(metrics, projection, dataset.first())
 
-        metrics, update_fn = as_metrics(loss_fn), options.get("update_fn")
-        moments = moments_from_update(update_fn) if update_fn else moments_from_loss(metrics)
+        def make_sweep(fn: Callable[..., PyTree], *arguments: Any) -> Sweep:
+            def precise(*inputs: Any) -> PyTree:
+                with jax.default_matmul_precision(options.get("precision", "highest")):
+                    return fn(*inputs)
 
-        def measure(batch: PyTree, leaves: list[jax.Array], _: Any) -> list[jax.Array]:
-            return moments(put(model, projection.moving, leaves), batch)
+            basis, devices = projection.moving_basis(), options.get("devices")
+            return Sweep(precise, basis, *arguments, chunk_size=chunk_size, devices=devices)
 
-        def score(batch: PyTree, leaves: list[jax.Array], measured: list[jax.Array]) -> PyTree:
-            if self.policy == "batch":
-                measured = measure(batch, leaves, None)
+        def score(batch: PyTree, leaves: list[jax.Array], extras: list[jax.Array]) -> PyTree:
             params = put(model, projection.moving, leaves)
-            return metrics(put(params, statistics, measured) if measured else params, batch)
+            if self.policy == "batch":
+                params = batch_norm.as_in_training(metrics, update_fn, params, batch)
+            return metrics(with_statistics(params, extras[0]) if extras else params, batch)
 
-        def sweep(fn: Callable[..., PyTree], extras: list[Any], dataset: Dataset) -> Sweep:
-            basis = projection.moving_basis()
-            return Sweep(fn, basis, extras, dataset, chunk_size, options.get("devices"))
-
-        stored = take(model, statistics if self.policy == "recompute" else [])
-        extras = [jax.ShapeDtypeStruct(np.shape(x), wide_dtype(x)) for x in stored]
-        self._sweeps = [sweep(score, extras, self._datasets[0])]
-        if self.policy == "recompute":
-            train_data, batches = options.get("train_data"), options.get("batches")
-            source = (data, batches) if train_data is None else (train_data, None)
-            self._datasets.append(Dataset(*source, options.get("batch_size")))
-            self._sweeps.append(sweep(measure, [], self._datasets[-1]))
-        self.names: list[str] = sorted(self._sweeps[0].traced.shapes, key=lambda n: n != "loss")
+        self._statistics = None
+        if self.policy in _MEASURED:
+            train_data, repair = options.get("train_data"), self.policy == "repair"
+            sample = (
+                dataset.copy()
+                if train_data is None
+                else Dataset(train_data, None, dataset.batch_size)
+            )
+            self._statistics = Statistics(
+                metrics, update_fn, projection, sample, repair, make_sweep
+            )
+        extras = [self._statistics.like] if self._statistics else []
+        self._score = make_sweep(score, extras, dataset, sizing.split)
+        self._sweeps = [self._score, *([self._statistics.sweep] if self._statistics else [])]
+        self.names: list[str] = list(self._score.traced.shapes)
         self.capacity = min(sweep.capacity for sweep in self._sweeps)
+        self.workers = self._score.workers
+        if not statistics and "fixed" not in (projection.batch_norm, options.get("batch_norm")):
+            _check_no_hidden_statistics(self._score)
 
     @property
     def settings(self) -> dict[str, Any]:
         """The choices that affect the values."""
-        settings = {"batch_norm": self.policy, "batch_size": self._datasets[0].batch_size}
-        if self.policy == "recompute":
-            given = self._arguments[-1].get("train_data") is not None
+        settings = {"batch_norm": self.policy, "batch_size": self._score.dataset.batch_size}
+        settings["precision"] = self._options.get("precision", "highest")
+        if self._statistics:
+            given = self._options.get("train_data") is not None
             settings["statistics_from"] = "train_data" if given else "data"
-            settings["statistics_batch_size"] = self._datasets[1].batch_size
         return settings
 
     def __call__(
@@ -111,16 +133,20 @@ class Evaluator:
         """Returns the parameters at a point, with the running statistics that the policy gives."""
         self.check_variances(point[None])
         params = self._projection.params_at(*point)
-        if self.policy != "recompute":
+        if not self._statistics:
             return params
+        (measured,) = self._statistics(self._projection.weights_at(point[None]))
         indices = statistic_indices(params)
-        measured = pool(self._sweeps[1](self._projection.weights_at(point[None])))
-        pairs = zip(measured, take(params, indices), strict=True)
-        return put(params, indices, [placed_like(x[0].astype(old.dtype), old) for x, old in pairs])
+        pairs = zip(
+            *(take(x, indices) for x in (with_statistics(params, measured), params)), strict=True
+        )
+        return put(params, indices, [placed_like(x.astype(old.dtype), old) for x, old in pairs])
 
     def at(self, params: PyTree) -> dict[str, float]:
-        """Returns each metric for a network off the slice, with its own running statistics."""
-        loss_fn, projection, data, options = self._arguments
+        """Returns each metric for a network off the slice."""
+        projection, options = self._projection, self._options
+        if self.policy in ("repair", None):  # It is an anchor of its own.
+            options = options | Options(batch_norm="fixed", train_data=None, update_fn=None)
         # The same number of basis trees and, mostly, of moving leaves: no new compilation.
         count = len(projection.basis)
         moving = {*projection.moving, *differing_leaves([projection.basis[0], params])}
@@ -130,15 +156,21 @@ class Evaluator:
             weights=lambda *_: tuple(np.eye(count, 1)),
             moving=tuple(sorted(moving)),
         )
-        values = Evaluator(loss_fn, single, data, options)(np.zeros((1, len(projection.axes))))
+        origin = np.zeros((1, len(projection.axes)))
+        values = Evaluator(self._loss_fn, single, self._data, options)(origin)
         return {name: value.item() for name, value in values.items()}
 
-    def fingerprint(self) -> str:
-        """Returns a hash of everything that the values depend on. It reads all the data."""
-        programs = [(sweep.traced.describe(), sweep.consts) for sweep in self._sweeps]
-        data = [digest(batch) for dataset in self._datasets for batch, _ in dataset]
-        projection = self._projection
-        return digest((programs, data, projection.moving_basis(), projection.axes, projection.kind))
+    def fingerprints(self) -> dict[str, str]:
+        """Returns hashes of everything that the values depend on. It reads all the data."""
+        projection, statistics = self._projection, statistic_indices(self._projection.basis[0])
+        stored = [take(tree, statistics) for tree in projection.basis]
+        return {
+            "grid": fingerprint(projection.kind, projection.axes),
+            "data": fingerprint([sweep.dataset.fingerprint() for sweep in self._sweeps]),
+            "model": fingerprint(projection.moving_basis(), stored),
+            "batch_norm": str(self.policy),
+            "loss": fingerprint([(sweep.traced, sweep.consts) for sweep in self._sweeps]),
+        }
 
     def check_variances(self, points: np.ndarray) -> None:
         """Refuses points at which an interpolated variance would be negative."""
@@ -151,22 +183,25 @@ class Evaluator:
             if (lowest := (weights @ variances).min(axis=1)).min() < 0:
                 raise ValueError(
                     f"The interpolated {names[i]} is negative at {points[lowest.argmin()]}. "
-                    "Narrow the `span`, or use `batch_norm='recompute'`."
+                    "Narrow the `span`, or use `batch_norm='repair'`."
                 )
 
     def _means(self, weights: np.ndarray, advance: Callable[[float], Any]) -> dict[str, np.ndarray]:
-        statistics = pool(self._sweeps[1](weights)) if self.policy == "recompute" else []
+        extras = [self._statistics(weights)] if self._statistics else []
         sums, examples = {name: np.zeros(len(weights)) for name in self.names}, 0
-        for values, size in self._sweeps[0](weights, statistics):
+        for values, size in self._score(weights, extras):
             with np.errstate(invalid="ignore"):
                 sums = {name: sums[name] + size * values[name] for name in sums}
             examples += size
-            advance(len(weights) / self._datasets[0].num_batches)
+            advance(len(weights) / self._score.dataset.num_batches)
         return {name: total / examples for name, total in sums.items()}
 
 
 def as_metrics(loss_fn: LossFn) -> Callable[[PyTree, PyTree], dict[str, jax.Array]]:
-    """Returns `loss_fn` as a function to named scalars."""
+    """Returns `loss_fn` as a function to named scalars: "loss" first, and then in their order."""
+    # `jit` would sort the names. Only its wrapper is dropped; the whole is compiled anyway.
+    while isinstance(loss_fn, jax.stages.Wrapped) and hasattr(loss_fn, "__wrapped__"):
+        loss_fn = loss_fn.__wrapped__
 
     def metrics(params: PyTree, batch: PyTree) -> dict[str, jax.Array]:
         result = with_batch(loss_fn)(params, batch)
@@ -177,25 +212,61 @@ def as_metrics(loss_fn: LossFn) -> Callable[[PyTree, PyTree], dict[str, jax.Arra
                 "`loss_fn` must return a scalar mean over the batch, or a dict of named ones; got "
                 f"shapes {jax.tree.map(np.shape, result)}."
             )
-        return {name: jnp.asarray(value, wide_dtype(value)) for name, value in named.items()}
+        if any(map(jnp.iscomplexobj, named.values())):
+            raise ValueError("`loss_fn` must return real numbers. Take the real part, or `abs`.")
+        ordered = sorted(named.items(), key=lambda item: item[0] != "loss")
+        return collections.OrderedDict((k, jnp.asarray(v, wide_dtype(v))) for k, v in ordered)
 
     return metrics
 
 
 def _policy(projection: Projection, statistics: list[int], options: Options) -> str | None:
-    """Returns the batch-norm policy, or `None` for a model without running statistics."""
     asked = options.get("batch_norm")
-    if asked not in (None, *POLICIES):
-        raise ValueError(f"`batch_norm` must be one of {POLICIES}; got {asked!r}.")
+    if asked not in (None, *get_args(Policy)):
+        raise ValueError(f"`batch_norm` must be one of {get_args(Policy)}; got {asked!r}.")
     measuring = options.get("train_data") is not None or options.get("update_fn") is not None
-    if not statistics and (measuring or asked in ("recompute", "batch")):
+    if not statistics and (measuring or asked in (*_MEASURED, "batch")):
         raise ValueError(
             "The trees hold no batch-norm statistics to measure. Build the projection from Linen's "
-            "whole variables, or from `nnx.state(model)`; or leave out the batch-norm options."
+            "whole variables, from `nnx.state(model)`, or from a pair of weights and state; or "
+            "leave out the batch-norm options."
         )
     if not statistics:
         return None
-    policy = asked or ("recompute" if measuring else projection.batch_norm)
-    if policy != "recompute" and options.get("train_data") is not None:
-        raise ValueError(f"`train_data` serves `batch_norm='recompute'`, not {policy!r}.")
+    policy = asked or ("repair" if measuring else projection.batch_norm)
+    if policy not in _MEASURED and options.get("train_data") is not None:
+        raise ValueError(f"`train_data` serves the policies {_MEASURED}, not {policy!r}.")
     return policy
+
+
+def _check_no_hidden_statistics(score: Sweep) -> None:
+    num_arrays = len(jax.tree.leaves(score.dataset.first()))
+    if batch_norm.closes_over_statistics(score.traced.program, len(score.consts), num_arrays):
+        raise ValueError(
+            "The loss closes over batch-norm statistics, so every network would run with the same "
+            "ones. Build the projection from trees that hold them, such as Linen's whole "
+            "variables. If the networks do share them, pass `batch_norm='fixed'`."
+        )
+
+
+def _check_carried_leaves(metrics: BatchFn, projection: Projection, batch: PyTree) -> None:
+    """Refuses anchors that differ in an integer that the loss reads, since it cannot be blended."""
+    model, *others = projection.basis[: len(projection.anchors)]
+    leaves = named_leaves(model)
+    differing = [
+        i
+        for i, (_, leaf) in enumerate(leaves)
+        if (hasattr(leaf, "dtype") or type(leaf) is int) and not (is_inexact(leaf) or is_key(leaf))
+        if any(not np.array_equal(to_numpy(leaf), to_numpy(*take(x, [i]))) for x in others)
+    ]
+    if not differing:
+        return
+    run = lambda values, batch: metrics(put(model, differing, values), batch)
+    traced, consts = trace(run, take(model, differing), batch)
+    used = {var for eqn in traced.program.eqns for var in jaxpr.variables(eqn.invars)}
+    for i, var in zip(differing, traced.program.invars[len(consts) :], strict=False):
+        if var in used:
+            raise ValueError(
+                f"The networks differ in {leaves[i][0]}, which the loss reads, but only floating "
+                "leaves can be blended. Convert it to floats, or give them all the same value."
+            )

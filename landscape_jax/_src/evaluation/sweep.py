@@ -15,10 +15,9 @@ from _lossax import jaxpr
 from _lossax.jaxpr.traced import Traced, trace
 from _lossax.sharding import gather, place
 from _lossax.trees import PyTree, wide_dtype
-from landscape_jax._src.evaluation import sizing
-from landscape_jax._src.evaluation.convolutions import bind_for_cpu
+from landscape_jax._src.evaluation import cpu, sizing
 from landscape_jax._src.evaluation.data import Dataset, signature
-from landscape_jax._src.evaluation.hoisting import Plan, split_program
+from landscape_jax._src.evaluation.hoisting import Hoisted, hoist
 from landscape_jax._src.projections.projection import blend
 
 # Chunks in one call on each device. The loop's length is an argument, so fewer cost less, and
@@ -34,12 +33,11 @@ class Inputs(NamedTuple):
     basis: list[tuple[jax.Array, ...]]
 
 
-class Layout(NamedTuple):
-    """How the points are spread out."""
+class Parallelism(NamedTuple):
+    """How many points run side by side on each device, and the devices if there are several."""
 
     chunk_size: int
-    mesh: Mesh | None  # Only if they are split over several devices.
-    one_cpu: bool
+    mesh: Mesh | None
 
 
 class Sweep:
@@ -49,7 +47,8 @@ class Sweep:
         fn: Gets the blended `basis` as `leaves`, and one row of each array in `extras`.
         basis: For each moving leaf, its value in each basis tree.
         extras: The shapes and dtypes of such rows.
-        dataset: The data. Its batch size is chosen here if it has none.
+        dataset: The data.
+        split: Sets the data's batch size, given a way to trace `fn` on a batch.
         chunk_size: Points in one `vmap`; `None` chooses by the device and the model.
         devices: Those to split the points over. `None` means all local ones, unless the inputs
             are sharded or a mesh is set: then the compiler splits the work at each point instead.
@@ -61,32 +60,28 @@ class Sweep:
         basis: list[tuple[Any, ...]],
         extras: list[jax.ShapeDtypeStruct],
         dataset: Dataset,
+        split: Callable[[Dataset, sizing.TraceOn], None],
+        *,
         chunk_size: int | None,
         devices: Sequence[Any] | None,
     ):
-        self._fn, self._dataset = fn, dataset
+        self._fn, self.dataset = fn, dataset
         self._types = [_wide_type(arrays[0]) for arrays in basis], extras
         self._traces: dict[Any, tuple[Traced, list[Any]]] = {}
         self._kept: tuple[Traced, Inputs, Any, int] | None = None
+        split(dataset, self._trace)
         self.traced, self.consts = self._trace(first := dataset.first())
         self._devices = _choose_devices(devices, (self.consts, first, basis))
         on_cpu = (self._devices or jax.devices())[0].platform == "cpu"
-        if (count := dataset.unsplit_count) is not None:
-            on_head = lambda size: self._trace(dataset.head(size))[0].program
-            weights = sum(like.size * like.dtype.itemsize for like in self._types[0])
-            whole = self.traced.program
-            dataset.batch_size = sizing.batch_for_memory(whole, count)
-            if on_cpu and (size := sizing.batch_for_cache(whole, count, weights, on_head)):
-                dataset.batch_size = min(size, dataset.batch_size or count)
-            self.traced, self.consts = self._trace(dataset.first())
 
-        program, mesh = _plan(self.traced, len(basis), len(extras)).point, None
+        program, mesh = _hoisted(self.traced, len(basis), len(extras)).point, None
         if len(self._devices) > 1:
             mesh = Mesh(np.array(self._devices), ("points",), axis_types=(AxisType.Auto,))
         chunk_size = chunk_size or sizing.chunk_size(program, on_cpu)
-        self._layout = Layout(chunk_size, mesh, on_cpu and len(self._devices) == 1)
-        self._threads = sizing.threads(program) if self._layout.one_cpu else 1
+        self._parallelism = Parallelism(chunk_size, mesh)
+        self._threads = cpu.threads(program) if on_cpu and len(self._devices) == 1 else 1
         self._width = chunk_size * max(len(self._devices), 1)
+        self.workers = self._threads * max(len(self._devices), 1)
         self.capacity = _STEPS * self._width * self._threads
         self._basis = self._place(basis)
 
@@ -95,7 +90,9 @@ class Sweep:
     ) -> Iterator[tuple[PyTree, int]]:
         """Yields, for each batch, the results at up to `capacity` points, and its size."""
         parts = np.array_split(np.arange(len(weights)), min(self._threads, len(weights)))
-        tasks = [self._task(part, (weights, list(extras))) for part in parts]
+        with np.errstate(over="ignore"):
+            extras = [x.astype(like.dtype) for x, like in zip(extras, self._types[1], strict=True)]
+        tasks = [self._task(part, (weights, extras)) for part in parts]
 
         def join(*results: np.ndarray) -> np.ndarray:
             rows = [x.reshape(_STEPS * self._width, *x.shape[2:]) for x in results]
@@ -107,7 +104,7 @@ class Sweep:
             for traced, inputs, shared, size in self._prepared():
                 # Compiled here, since JAX's settings, such as x64, belong to the calling thread.
                 run = _run_on_one_core if self._threads > 1 else _run
-                compiled = run.lower(traced, self._layout, inputs, shared, *tasks[0]).compile()
+                compiled = run.lower(traced, self._parallelism, inputs, shared, *tasks[0]).compile()
                 call = functools.partial(_fetch, compiled, (inputs, shared))
                 results = pool.map(call, tasks) if len(tasks) > 1 else map(call, tasks)
                 yield jax.tree.map(join, *results), size
@@ -121,12 +118,12 @@ class Sweep:
         if self._kept is not None:
             yield self._kept
             return
-        for batch, size in self._dataset:
+        for batch, size in self.dataset:
             traced, consts = self._trace(batch)
             self._traces[signature(batch)] = traced, (consts := self._place(consts))
             inputs = Inputs(consts, self._place(batch), self._basis)
-            shared = _share(traced, len(self._types[1]), self._layout.mesh, inputs)
-            if self._dataset.num_batches == 1:
+            shared = _share(traced, len(self._types[1]), self._parallelism.mesh, inputs)
+            if self.dataset.num_batches == 1:
                 self._kept = traced, inputs, shared, size
             yield traced, inputs, shared, size
 
@@ -140,7 +137,7 @@ class Sweep:
         """Copies arrays to each device that takes points."""
         if not self._devices:
             return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.asarray(x), tree)
-        if (mesh := self._layout.mesh) is None:
+        if (mesh := self._parallelism.mesh) is None:
             return jax.device_put(gather(tree), self._devices[0])
         return place(gather(tree), NamedSharding(mesh, PartitionSpec()))
 
@@ -152,7 +149,7 @@ def _fetch(compiled: Any, constant: tuple[Any, ...], task: tuple[Any, ...]) -> P
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _share(traced: Traced, num_extras: int, mesh: Mesh | None, inputs: Inputs) -> Any:
     """Returns the fixed results, and each linear result's value at each basis tree."""
-    plan = _plan(traced, len(inputs.basis), num_extras)
+    hoisted = _hoisted(traced, len(inputs.basis), num_extras)
 
     def share(inputs: Inputs) -> Any:
         def at(part: jaxpr.Program, leaves: Sequence[Any]) -> list[jax.Array]:
@@ -160,25 +157,29 @@ def _share(traced: Traced, num_extras: int, mesh: Mesh | None, inputs: Inputs) -
             return jaxpr.run(part, [*constant, *leaves, *[None] * num_extras])
 
         wide = [[x.astype(wide_dtype(arrays[0])) for x in arrays] for arrays in inputs.basis]
-        linear = [at(plan.linear, leaves) for leaves in zip(*wide, strict=True)]
-        return at(plan.fixed, [None] * len(wide)), list(zip(*linear, strict=True))
+        linear = [at(hoisted.linear, leaves) for leaves in zip(*wide, strict=True)]
+        return at(hoisted.fixed, [None] * len(wide)), list(zip(*linear, strict=True))
 
     return _on_each_device(share, mesh, PartitionSpec(), PartitionSpec())(inputs)
 
 
 def _at_points(
-    traced: Traced, layout: Layout, inputs: Inputs, shared: Any, rows: Any, steps: jax.Array
+    traced: Traced,
+    parallelism: Parallelism,
+    inputs: Inputs,
+    shared: Any,
+    rows: Any,
+    steps: jax.Array,
 ) -> PyTree:
     """Returns the results at the first `steps` chunks of `rows`."""
-    plan = _plan(traced, len(inputs.basis), len(rows[1]))
-    chunk_size, mesh, one_cpu = layout
+    hoisted = _hoisted(traced, len(inputs.basis), len(rows[1]))
+    chunk_size, mesh = parallelism
 
     def loop(inputs: Inputs, shared: Any, rows: Any, steps: jax.Array) -> list[jax.Array]:
         def point(weights: jax.Array, extras: list[jax.Array]) -> list[jax.Array]:
             leaves, linear = blend(weights, inputs.basis), blend(weights, shared[1])
             operands = inputs.consts, inputs.batch, leaves, extras, shared[0], linear
-            bind = bind_for_cpu if one_cpu else jaxpr.bind
-            return list(map(jnp.asarray, jaxpr.run(plan.point, jax.tree.leaves(operands), bind)))
+            return list(map(jnp.asarray, jaxpr.run(hoisted.point, jax.tree.leaves(operands))))
 
         def step(i: jax.Array, results: list[jax.Array]) -> list[jax.Array]:
             if chunk_size == 1:  # Even a `vmap` of one turns convolutions into slower forms.
@@ -200,12 +201,7 @@ def _at_points(
 
 
 _run = jax.jit(_at_points, static_argnums=(0, 1))
-# When each core has a point of its own, splitting its loops over cores only makes them wait.
-_run_on_one_core = jax.jit(
-    _at_points,
-    static_argnums=(0, 1),
-    compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
-)
+_run_on_one_core = jax.jit(_at_points, static_argnums=(0, 1), compiler_options=cpu.ONE_CORE)
 
 
 def _on_each_device(fn: Callable[..., Any], mesh: Mesh | None, inputs: Any, outputs: Any) -> Any:
@@ -214,10 +210,10 @@ def _on_each_device(fn: Callable[..., Any], mesh: Mesh | None, inputs: Any, outp
     return jax.shard_map(fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def _plan(traced: Traced, num_moving: int, num_extras: int) -> Plan:
+def _hoisted(traced: Traced, num_moving: int, num_extras: int) -> Hoisted:
     inputs = traced.program.invars
     end = len(inputs) - num_extras
-    return split_program(traced.program, inputs[end - num_moving : end], inputs[end:])
+    return hoist(traced.program, inputs[end - num_moving : end], inputs[end:])
 
 
 def _choose_devices(devices: Sequence[Any] | None, inputs: PyTree) -> Sequence[Any]:

@@ -41,7 +41,7 @@ def page(scene: Scene) -> str:
 def _curve(go: Any, scene: Scene) -> Any:
     figure = go.Figure(go.Scatter(x=scene.mesh[0], y=scene.values))
     if (path := scene.trajectory) is not None:
-        figure.add_scatter(x=path.coordinates[:, 0], y=path.values[scene.metric], name="trajectory")
+        figure.add_scatter(x=path.coordinates[:, 0], y=path.values, name="trajectory")
     figure.update_xaxes(title_text=_text(scene.labels[0] if scene.labels else ""))
     return figure.update_yaxes(title_text=_text(scene.metric), type="log" if scene.log else None)
 
@@ -65,7 +65,7 @@ def _relief(go: Any, scene: Scene) -> Any:
         figure.add_scatter3d(
             x=path.coordinates[:, 0],
             y=path.coordinates[:, 1],
-            z=scene.height(path.values[scene.metric]),
+            z=scene.height(path.values),
             hovertext=[f"checkpoint {t}, residual {r:.3g}" for t, r in enumerate(path.residuals)],
             name="trajectory",
             marker={"size": 3, "color": "#d62728"},

@@ -10,26 +10,26 @@ from matplotlib.axes import Axes
 from landscape_jax._src.plotting.scene import Scene
 
 # At one column's width (3.3 inches) the labels print at 9 points.
-_SIZE, _LABEL, _TICK = (4.4, 3.4), 12, 11
+_SIZE, LABEL_SIZE, _TICK = (4.4, 3.4), 12, 11
 _LEVELS = 20
 _PATH = "#d62728"
 
 
 def flat(scene: Scene, ax: Axes | None, style: dict[str, Any]) -> Axes:
     """Draws a curve or filled contours."""
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     if len(scene.mesh) == 1:
         _curve(scene, ax, style)
     else:
         _contours(scene, ax, style)
-    return _finish(ax, scene.title)
+    return finish(ax, scene.title)
 
 
 def relief(scene: Scene, ax: Any, style: dict[str, Any]) -> Axes:
     """Draws a surface in perspective."""
     if len(scene.mesh) != 2:
         raise ValueError("A 3-D picture needs a surface with two axes; use `plot` for a curve.")
-    ax = ax or _new_axes(projection="3d", computed_zorder=False)
+    ax = ax or new_axes(projection="3d", computed_zorder=False)
     if ax.name != "3d":
         raise ValueError("`ax` must be three-dimensional: create it with `projection='3d'`.")
     defaults = {
@@ -41,40 +41,40 @@ def relief(scene: Scene, ax: Any, style: dict[str, Any]) -> Axes:
     }
     ax.plot_surface(*scene.mesh, scene.height(scene.values), **defaults | style)
     if (path := scene.trajectory) is not None:
-        ax.plot(*path.coordinates.T, scene.height(path.values[scene.metric]), ".-", color=_PATH)
+        ax.plot(*path.coordinates.T, scene.height(path.values), ".-", color=_PATH)
     x, y = scene.labels or ("", "")
-    ax.set_xlabel(x, fontsize=_LABEL)
-    ax.set_ylabel(y, fontsize=_LABEL)
-    ax.set_zlabel(scene.height_label, fontsize=_LABEL)
+    ax.set_xlabel(x, fontsize=LABEL_SIZE)
+    ax.set_ylabel(y, fontsize=LABEL_SIZE)
+    ax.set_zlabel(scene.height_label, fontsize=LABEL_SIZE)
     if scene.labels is None:
         ax.set(xticks=[], yticks=[])
     else:
         ax.locator_params(nbins=4)
     ax.set_box_aspect(None, zoom=0.85)  # Otherwise the vertical label falls off the figure.
-    return _finish(ax, scene.title)
+    return finish(ax, scene.title)
 
 
 def spectrum(grid: np.ndarray, density: np.ndarray, ax: Axes | None, style: dict[str, Any]) -> Axes:
     """Draws a spectral density on a logarithmic scale, where outliers show beside the bulk."""
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     ax.semilogy(grid, density, **style)
     ax.set_ylim(density.max() * 1e-8, density.max() * 3)
-    ax.set_xlabel("Hessian eigenvalue", fontsize=_LABEL)
-    ax.set_ylabel("density", fontsize=_LABEL)
-    return _finish(ax, None)
+    ax.set_xlabel("Hessian eigenvalue", fontsize=LABEL_SIZE)
+    ax.set_ylabel("density", fontsize=LABEL_SIZE)
+    return finish(ax, None)
 
 
 def _curve(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
     ax.plot(scene.mesh[0], scene.values, **style)
     if (path := scene.trajectory) is not None:
-        ax.plot(path.coordinates[:, 0], path.values[scene.metric], ".--", color=_PATH)
+        ax.plot(path.coordinates[:, 0], path.values, ".--", color=_PATH)
     if scene.log:
         ax.set_yscale("log")
     for (x,), name in zip(scene.anchors, scene.names, strict=True):
         if name:
             _name(ax, name, (x, np.interp(x, scene.mesh[0], scene.values)))
-    ax.set_xlabel(scene.labels[0] if scene.labels else "", fontsize=_LABEL)
-    ax.set_ylabel(scene.metric, fontsize=_LABEL)
+    ax.set_xlabel(scene.labels[0] if scene.labels else "", fontsize=LABEL_SIZE)
+    ax.set_ylabel(scene.metric, fontsize=LABEL_SIZE)
 
 
 def _contours(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ def _contours(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
         else ticker.MaxNLocator(6)
     )
     bar = ax.figure.colorbar(filled, ax=ax, ticks=ticks, format="%g")
-    bar.set_label(scene.metric, fontsize=_LABEL)
+    bar.set_label(scene.metric, fontsize=LABEL_SIZE)
     bar.ax.tick_params(labelsize=_TICK)
     bar.minorticks_off()
 
@@ -111,8 +111,8 @@ def _contours(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
         ax.set_aspect("equal")
         ax.set_axis_off()
     else:
-        ax.set_xlabel(scene.labels[0], fontsize=_LABEL)
-        ax.set_ylabel(scene.labels[1], fontsize=_LABEL)
+        ax.set_xlabel(scene.labels[0], fontsize=LABEL_SIZE)
+        ax.set_ylabel(scene.labels[1], fontsize=LABEL_SIZE)
 
 
 def _name(ax: Axes, name: str, point: tuple[float, float]) -> None:
@@ -125,17 +125,19 @@ def _name(ax: Axes, name: str, point: tuple[float, float]) -> None:
         textcoords="offset points",
         horizontalalignment="right" if right else "left",
         verticalalignment="top" if top else "bottom",
-        fontsize=_LABEL,
+        fontsize=LABEL_SIZE,
         path_effects=[patheffects.withStroke(linewidth=3, foreground="white")],
     )
 
 
-def _new_axes(**options: Any) -> Axes:
+def new_axes(**options: Any) -> Axes:
+    """Returns the axes of a new figure."""
     return plt.figure(figsize=_SIZE, layout="constrained").add_subplot(**options)
 
 
-def _finish(ax: Axes, title: str | None) -> Axes:
+def finish(ax: Axes, title: str | None) -> Axes:
+    """Sets the size of the ticks and the title, and returns the axes."""
     ax.tick_params(labelsize=_TICK)
     if title is not None:
-        ax.set_title(title, fontsize=_LABEL)
+        ax.set_title(title, fontsize=LABEL_SIZE)
     return ax

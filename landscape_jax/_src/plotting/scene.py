@@ -4,7 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from landscape_jax._src.surface import Surface, Trajectory
+
+class Checkpoints(NamedTuple):
+    """A trajectory, with one metric's true value at each checkpoint."""
+
+    coordinates: np.ndarray
+    residuals: np.ndarray
+    values: np.ndarray
 
 
 class Scene(NamedTuple):
@@ -19,7 +25,7 @@ class Scene(NamedTuple):
     samples: np.ndarray | None  # On an adaptive grid, the points that were computed.
     anchors: np.ndarray
     names: list[str]
-    trajectory: Trajectory | None
+    trajectory: Checkpoints | None
 
     @property
     def height_label(self) -> str:
@@ -28,48 +34,27 @@ class Scene(NamedTuple):
 
     def height(self, values: np.ndarray) -> np.ndarray:
         """Returns where values lie on that axis."""
-        values = _drawable(values, self.log)
+        values = _masked(values, self.log)
         return np.log10(values) if self.log else values
 
 
-def scene(
-    surface: Surface,
-    metric: str | None,
-    log: bool | None,
-    names: list[str] | None,
-    title: str | None,
-) -> Scene:
-    """Resolves the defaults of `Surface.plot`."""
-    metric = next(iter(surface.values)) if metric is None else metric
-    finite = surface[metric][np.isfinite(surface[metric])]
+def drawable(metric: str, values: np.ndarray, log: bool | None) -> tuple[np.ndarray, bool]:
+    """Returns the values with NaN for those that cannot be drawn, and whether to take their log."""
+    finite = values[np.isfinite(values)]
     if log is None:
         log = bool(finite.size and finite.min() > 0 and finite.max() > 100 * finite.min())
-    values = _drawable(surface[metric], log)
-    if np.isnan(values).all():
+    if np.isnan(values := _masked(values, log)).all():
         raise ValueError(
             f"{metric!r} has no {'positive' if log else 'finite'} value to draw. Check the loss at "
             "an anchor, or narrow the `span`."
         )
-    count = len(surface.anchors)
-    if names is None:
-        names = list("abcd"[:count]) if count > 1 and len(surface.axes) > 1 else [""] * count
-    if len(names) != count:
-        raise ValueError(f"`names` must hold one label for each of {count} anchors; got {names}.")
-
-    mesh, anchors = list(np.meshgrid(*surface.axes, indexing="ij")), surface.anchors
-    labels: tuple[str, ...] | None = surface.labels
-    if surface.kind == "barycentric":
-        mesh, anchors, labels = _triangle(*mesh), np.stack(_triangle(*anchors.T), axis=1), None
-    samples = None if surface.error is None else np.stack(mesh, axis=-1)[surface.computed]
-    return Scene(
-        metric, title, labels, mesh, values, log, samples, anchors, names, surface.trajectory
-    )
+    return values, log
 
 
-def _drawable(values: np.ndarray, log: bool) -> np.ndarray:
+def _masked(values: np.ndarray, log: bool) -> np.ndarray:
     return np.where(np.isfinite(values) & ((values > 0) | (not log)), values, np.nan)
 
 
-def _triangle(alpha: np.ndarray, beta: np.ndarray) -> list[np.ndarray]:
+def triangle(alpha: np.ndarray, beta: np.ndarray) -> list[np.ndarray]:
     """Puts the three anchors at the corners of an equilateral triangle."""
     return [alpha * (1 + beta) / 2, alpha * (1 - beta) * np.sqrt(3) / 2]

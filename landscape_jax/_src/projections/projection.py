@@ -13,7 +13,7 @@ import numpy as np
 from _lossax.checks import check_count
 from _lossax.sharding import to_numpy
 from _lossax.trees import PyTree, check_alike, named_leaves, wide_dtype
-from landscape_jax._src.leaves import gram, is_real, put, take
+from landscape_jax._src.leaves import gram, is_inexact, put, refuse_packed, take
 
 Num: TypeAlias = int | Sequence[int]
 Span: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]]
@@ -29,7 +29,7 @@ class Projection:
         kind: The name of the function that made it.
         axes: The grid's coordinates, one vector for each dimension.
         labels: A name for each axis.
-        basis: Trees shaped like the parameters: anchors, or a centre and then directions.
+        basis: Trees shaped like the parameters: one for each anchor, and then any directions.
         weights: Maps coordinates to each basis tree's weight, elementwise.
         moving: The indices of the leaves that vary. The others are those of `basis[0]`.
         anchors: The coordinates of the networks that define the slice, one row each.
@@ -66,9 +66,9 @@ class Projection:
 
     def project(self, params: PyTree) -> tuple[np.ndarray, float]:
         """Returns the coordinates of the slice's point nearest to `params`, and its distance."""
-        if self.kind in ("bilinear", "barycentric"):
+        if self.kind in ("bilinear", "barycentric", "bezier"):
             raise ValueError(
-                f"A {self.kind} patch has curved coordinates, so nothing can be projected on it. "
+                f"A {self.kind} slice has curved coordinates, so nothing can be projected on it. "
                 "Use `plane(a, b, c)`."
             )
         check_trees({"the projection": self.basis[0], "the checkpoint": params})
@@ -132,7 +132,8 @@ def grid_axes(num: Num, span: Span, dimensions: int) -> tuple[np.ndarray, ...]:
 def check_trees(trees: dict[str, PyTree]) -> None:
     """Checks that named networks are of one model, and finite wherever they differ."""
     check_structure(trees)
-    check_finite(trees, differing_leaves(list(trees.values())))
+    check_finite(trees, moving := differing_leaves(list(trees.values())))
+    refuse_packed(next(iter(trees.values())), moving)
 
 
 def check_structure(trees: dict[str, PyTree]) -> None:
@@ -166,7 +167,7 @@ def differing_leaves(anchors: Sequence[PyTree]) -> tuple[int, ...]:
     return tuple(
         i
         for i, (first, *others) in columns
-        if is_real(first) and not all(_agree(first, other) for other in others)
+        if is_inexact(first) and not all(_agree(first, other) for other in others)
     )
 
 
@@ -174,7 +175,9 @@ def nonzero_leaves(directions: Sequence[PyTree]) -> tuple[int, ...]:
     """Returns the indices of the floating leaves that some direction moves."""
     columns = enumerate(zip(*map(jax.tree.leaves, directions), strict=True))
     return tuple(
-        i for i, leaves in columns if is_real(leaves[0]) and any(to_numpy(x).any() for x in leaves)
+        i
+        for i, leaves in columns
+        if is_inexact(leaves[0]) and any(to_numpy(x).any() for x in leaves)
     )
 
 

@@ -13,8 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax.trees import Mask, PyTree, wide_dtype
-from landscape_jax._src.leaves import direction_from, gram, take, weight_indices
-from landscape_jax._src.projections.directions import FilterAxes, Normalization, random_direction
+from landscape_jax._src.leaves import direction_from, gram, refuse_packed, take, weight_indices
+from landscape_jax._src.projections.directions import (
+    FilterAxes,
+    Normalization,
+    ValueFn,
+    random_directions,
+)
 from landscape_jax._src.projections.projection import (
     Num,
     Projection,
@@ -26,6 +31,7 @@ from landscape_jax._src.projections.projection import (
     grid_axes,
     nonzero_leaves,
 )
+from landscape_jax._src.projections.span import basin_span
 
 
 def line(a: PyTree, b: PyTree, *, num: Num = 25, span: Span = (0, 1)) -> Projection:
@@ -109,6 +115,7 @@ def along(params: PyTree, *directions: PyTree, num: Num = 25, span: Span = 1.0) 
     trees = {"params": params} | dict(zip(labels, directions, strict=True))
     check_structure(trees)
     check_finite(trees, moving := nonzero_leaves(directions))
+    refuse_packed(params, moving)
     if not moving:
         raise ValueError(
             "The directions are zero, so the surface would be flat. For random directions around "
@@ -125,20 +132,34 @@ def random_plane(
     key: jax.Array,
     params: PyTree,
     *,
+    value_fn: ValueFn | None = None,
     num: Num = 25,
-    span: Span = 1.0,
+    span: Span | None = None,
     normalization: Normalization = "filter",
     mask: Mask | None = None,
     filter_axes: FilterAxes | None = None,
 ) -> Projection:
-    """The plane around `params` along two directions from `random_direction`."""
-    grid_axes(num, span, 2)  # Refuse an impossible grid before drawing anything.
-    first, second = (
-        random_direction(k, params, normalization=normalization, mask=mask, filter_axes=filter_axes)
-        for k in jax.random.split(key)
+    """The plane around `params` along two directions from `random_direction`.
+
+    `value_fn(params)` is the loss on a few examples. Besides telling each kernel's axes, it sets
+    the default span, from 25 evaluations, so that the basin fills the picture. Without it the
+    default span is 1. To compare networks by eye, give them all the same `span`.
+
+    Examples:
+        >>> well = lambda w: 1 - jnp.exp(-((w - 1) ** 2).sum() / 0.03**2)
+        >>> random_plane(jax.random.key(0), jnp.ones(1), value_fn=well, num=3).axes[0].tolist()
+        [-0.026, 0.0, 0.026]
+    """
+    grid_axes(num, 1 if span is None else span, 2)  # Refuse an impossible grid before any work.
+    directions = random_directions(
+        jax.random.split(key), params, value_fn, normalization, mask, filter_axes
     )
+    flat = along(params, *directions)
+    if span is None:
+        span = 1.0 if value_fn is None else basin_span(value_fn, flat)
     return dataclasses.replace(
-        along(params, first, second, num=num, span=span),
+        flat,
+        axes=grid_axes(num, span, 2),
         kind="random_plane",
         settings=key_settings(key) | {"normalization": normalization},
     )
@@ -168,7 +189,7 @@ def pca_plane(
         along(trees[-1], *directions, num=num, span=_around(path) if span is None else span),
         kind="pca_plane",
         labels=tuple(f"PC {k + 1} ({share:.1%})" for k, share in enumerate(shares)),
-        batch_norm="recompute",
+        batch_norm="repair",
         checkpoints=trees,
         settings={"explained_variance": shares},
     )
@@ -189,7 +210,7 @@ def _between(
 ) -> Projection:
     check_trees(dict(zip("abcd", trees, strict=False)))
     moving, anchors = differing_leaves(trees), np.array(corners, float)
-    return Projection(kind, axes, labels, trees, weights, moving, anchors, "recompute")
+    return Projection(kind, axes, labels, trees, weights, moving, anchors, "repair")
 
 
 def _around(points: np.ndarray) -> list[list[float]]:

@@ -1,12 +1,15 @@
+import re
 import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import landscape_jax as lj
-from landscape_jax._src.evaluation import sizing
+from _lossax.io.files import lock
+from landscape_jax._src.evaluation import sweep
 from tests.landscape_jax.helpers import (
     KEY,
     close,
@@ -69,13 +72,48 @@ def test_several_metrics_weigh_a_short_last_batch_by_its_size():
         close(surface["accuracy"], loop(accuracy, line, DATA))
 
 
-def test_large_data_is_split_by_default(monkeypatch):
-    line = lj.line(A, B, num=3)
-    assert lj.evaluate(loss, line, DATA).settings["batch_size"] is None
-    monkeypatch.setattr(sizing, "_PASS_BYTES", 1000)
-    surface = lj.evaluate(loss, line, DATA)
-    assert surface.settings["batch_size"] < 10
-    close(surface["loss"], loop(loss, line, DATA))
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_metrics_keep_their_order_and_the_first_is_the_default(wrap):
+    metrics = wrap(lambda w: {"nll": (w**2 - 1) ** 2, "accuracy": -(w**2), "kl": 4 * (w - 1) ** 2})
+    assert list(lj.evaluate(metrics, lj.line(0.0, 1.0)).values) == ["nll", "accuracy", "kl"]
+    close(lj.barrier(metrics, -1.0, 1.0).height, 1)
+    close(lj.basin_width(metrics, 1.0, 1.0, epsilon=9 / 16).backward, 0.5)
+    close(lj.basin_width(metrics, 1.0, 1.0, epsilon=1, metric="kl").width, 1)
+
+
+TABLE = np.float32([[1, 0.5], [0, 2], [1, 3]])
+
+
+@pytest.mark.parametrize(
+    "form", [TABLE.tolist(), TABLE.astype(object), pd.DataFrame(TABLE).astype({0: bool})]
+)
+def test_containers_give_the_result_of_an_array(form):
+    run = lambda **data: lj.evaluate(lambda w, x: (w * x).mean(), lj.line(0.0, 1.0, num=2), **data)
+    for data in {"data": form}, {"batches": [form]}:
+        close(run(**data)["loss"], [0, TABLE.mean()])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, "HIGHEST"), ({"precision": "default"}, "DEFAULT")]
+)
+def test_products_ask_for_the_highest_precision_unless_told_otherwise(
+    options, expected, monkeypatch
+):
+    programs, hoist = [], sweep.hoist
+    monkeypatch.setattr(sweep, "hoist", lambda p, *rest: programs.append(p) or hoist(p, *rest))
+    with jax.default_matmul_precision("bfloat16"):
+        lj.evaluate(jax.jit(loss), lj.line(A, B, num=2), DATA, **options)
+    asked = {str(e.params["precision"]) for e in programs[0].eqns if "precision" in e.params}
+    assert set(re.findall("HIGHEST|DEFAULT|None", str(asked))) == {expected}
+
+
+def test_anchors_that_differ_in_an_integer_that_the_loss_reads_are_refused():
+    line = lj.line(
+        *({"w": w, "codes": np.array([1, n]), "step": n} for w, n in [(0.0, 2), (1.0, 3)])
+    )
+    close(lj.evaluate(lambda p: p["w"], line)["loss"], line.axes[0])
+    with pytest.raises(ValueError, match="differ in codes"):
+        lj.evaluate(lambda p: p["w"] * p["codes"].sum(), line)
 
 
 def test_a_new_lambda_key_grid_or_closure_compiles_nothing():
@@ -151,22 +189,61 @@ def test_batches_are_not_kept():
     assert loader.most_alive < 10
 
 
-def test_an_interrupted_run_resumes_and_a_different_one_is_refused(tmp_path):
+def test_an_interrupted_run_resumes(tmp_path):
     path, grid = tmp_path / "surface.npz", coordinates(31)
-    run = lambda loader, fn=tilted, **kw: lj.evaluate(fn, grid, batches=loader, chunk_size=1, **kw)
+    run = lambda loader, **kw: lj.evaluate(tilted, grid, batches=loader, chunk_size=1, **kw)
     whole, rest = Loader(), Loader()
     with pytest.raises(KeyboardInterrupt):
         run(Loader(stop_at=6), resume=path)
     partial = lj.Surface.load(path)
     assert 0 < partial.computed.sum() < 31**2
     np.testing.assert_array_equal(np.isnan(partial["loss"]), ~partial.computed)
-    np.testing.assert_array_equal(run(rest, resume=path)["loss"], run(whole)["loss"])
+    np.testing.assert_array_equal(
+        run(rest, resume=path)["loss"], run(whole, resume=tmp_path / "whole.npz")["loss"]
+    )
     assert rest.passes < whole.passes
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"batches": Loader(count=3)}, "data"),
+        ({"batches": [np.full(3, i, "f") for i in (0, 2)]}, "data"),
+        ({"loss_fn": lambda p, batch: tilted(p, batch) + 1}, "loss"),
+        ({"projection": coordinates(3, span=2.0)}, "grid"),
+        ({"projection": lj.along(np.ones(2, "f"), *np.eye(2, dtype="f"), num=3)}, "model"),
+    ],
+)
+def test_another_run_is_refused_by_name_and_leaves_the_file_alone(change, name, tmp_path):
+    call = {"loss_fn": tilted, "projection": coordinates(3), "batches": Loader(), "chunk_size": 1}
+    lj.evaluate(**call, resume=(path := tmp_path / "surface.npz"))
     before = path.read_bytes()
-    for changed in (Loader(count=3), tilted), (Loader(), lambda p, batch: tilted(p, batch) + 1):
-        with pytest.raises(ValueError, match="another loss"):
-            run(*changed, resume=path)
+    with pytest.raises(ValueError, match=f"whose {name} differs"):
+        lj.evaluate(**call | change, resume=path)
     assert path.read_bytes() == before
+
+
+def test_a_resumed_file_is_locked_and_local(tmp_path):
+    run = lambda path: lj.evaluate(tilted, coordinates(3), np.ones(3, "f"), resume=path)
+    with lock(tmp_path / "a.npz", "", folder=False), pytest.raises(ValueError, match="in use"):
+        run(tmp_path / "a.npz")
+    with pytest.raises(ValueError, match="`resume` must be on a file system"):
+        run("gs://bucket/a.npz")
+
+
+def test_a_short_run_on_a_shuffling_loader_loses_a_tenth_at_most(tmp_path):
+    class Shuffling(Loader):
+        def __iter__(self):
+            rows = np.concatenate(list(super().__iter__()))
+            return iter(np.split(np.random.default_rng(self.passes).permutation(rows), 2))
+
+    options = {"resume": tmp_path / "a.npz", "chunk_size": 1, "devices": jax.devices()[:1]}
+    run = lambda loader: lj.evaluate(tilted, coordinates(5), batches=loader, **options)
+    with pytest.raises(KeyboardInterrupt):
+        run(Shuffling(stop_at=11))  # Two passes count and hash the data, and nine hold the points.
+    assert lj.Surface.load(options["resume"]).computed.sum() == 24
+    surface = run(Shuffling())
+    close(surface["loss"], surface.axes[0][:, None] / 2 + surface.axes[1][None] ** 2)
 
 
 def test_progress_is_reported(capsys):
@@ -191,18 +268,19 @@ def test_float64_is_kept():
     [
         (lambda p: jnp.log1p(4 * p[0] ** 2 + (p[1] - p[0]) ** 2), 0.08),
         (lambda p: jnp.abs(p[0] - 0.3) + jnp.exp(-40 * ((p - 0.4) ** 2).sum()), 0.3),
+        (lambda p: jnp.hypot(p[0] - 0.17, p[1] + 0.33), 0.08),
+        (lambda p: 1 - jnp.exp(-50 * (p**2).sum()), 0.2),
+        (lambda p: jnp.cos(4 * np.pi * p[0]) + p[1] + 2, 0.7),
     ],
-    ids=["smooth", "kinked"],
+    ids=["smooth", "kinked", "cone", "well", "in step with the first points"],
 )
-def test_an_adaptive_grid_is_accurate_with_few_points(fn, share):
-    exact = lj.evaluate(fn, coordinates((51, 45)))["loss"]
-    surface = lj.evaluate(fn, coordinates((51, 45)), tolerance=0.01)
+def test_an_adaptive_grid_errs_less_than_it_says_with_few_points(fn, share):
+    run = lambda **options: lj.evaluate(fn, coordinates((51, 45)), **options)
+    exact, surface = run()["loss"], run(tolerance=0.01)
     assert surface["loss"].min() >= 0
     assert surface.computed.mean() < share
     close(surface["loss"][surface.computed], exact[surface.computed])
-    worst = np.abs(surface["loss"] - exact).max()
-    assert 0 < surface.error["loss"] <= 0.01 * np.ptp(exact)
-    assert worst < 0.03 * np.ptp(exact)
+    assert np.abs(surface["loss"] - exact).max() <= surface.error["loss"] <= 0.01 * np.ptp(exact)
 
 
 def test_an_adaptive_grid_hides_no_overflow():
@@ -230,12 +308,18 @@ class Augmenting(Loader):
         return (batch + self.passes for batch in super().__iter__())
 
 
+class Flipping(Loader):
+    def __iter__(self):
+        return (np.float32([[1, 2]])[:, :: (-1) ** self.passes] for _ in super().__iter__())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"batches": iter([np.ones(3)])}, "only once"),
         ({"batches": Exhaustible()}, "start afresh"),
         ({"batches": []}, "empty"),
+        ({"batches": Flipping()}, "other examples"),
         ({"batches": Augmenting()}, "other examples"),
         ({"data": np.ones(3), "batches": [np.ones(3)]}, "not both"),
         ({"data": (np.ones(3), np.ones(4))}, "leading axis"),

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lab_jax
 import landscape_jax as lj
 from tests.landscape_jax.helpers import KEY, close, examples, flat, loss, mlp, normal
 
@@ -90,10 +91,61 @@ def test_a_planar_path_lies_on_its_surface():
 )
 def test_filters_follow_flax_layouts(name, shape, axes, filter_axes):
     kernel = normal(0, *shape)
-    params = {name: {"kernel": kernel, "bias": normal(1, 2, 3)}}
+    params = {name: {"kernel": kernel, "bias": normal(1, *np.delete(shape, axes))}}
     direction = jax.device_get(lj.random_direction(KEY, params, filter_axes=filter_axes)[name])
     close(np.square(direction["kernel"]).sum(axes), np.square(kernel).sum(axes))
     assert not direction["bias"].any()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["weight", "c_attn.weight", "kernel"])
+def test_the_loss_tells_a_kernels_axes_whatever_its_name(name, axis):
+    params = {"layer": {name: (kernel := normal(0, 4, 4))}}
+    value_fn = lambda p: jnp.tensordot(np.ones((2, 4), "f"), p["layer"][name], (1, axis)).sum()
+    direction = lj.random_direction(KEY, params, value_fn=value_fn)["layer"][name]
+    close(np.linalg.norm(direction, axis=axis), np.linalg.norm(kernel, axis=axis))
+
+
+def test_complex_leaves_move_as_pairs_of_real_ones():
+    trees = [{"kernel": normal(k, 3, 2) + 1j * normal(k + 9, 3, 2)} for k in range(4)]
+    pairs = [{"kernel": tree["kernel"].view("f")} for tree in trees]
+    loss_fn = lambda p: jnp.abs(jnp.ones(3) @ p["kernel"] - 1j).sum()
+    as_pairs = lambda p: loss_fn({"kernel": p["kernel"][:, ::2] + 1j * p["kernel"][:, 1::2]})
+    for build in lambda x: lj.plane(*x[:3], num=3), lambda x: lj.pca_plane(x, num=3):
+        close(
+            lj.evaluate(loss_fn, build(trees))["loss"], lj.evaluate(as_pairs, build(pairs))["loss"]
+        )
+    direction = lj.random_direction(KEY, trees[0])["kernel"]
+    close(*(np.linalg.norm(x, axis=0) for x in (direction, trees[0]["kernel"])))
+    assert np.imag(direction).all()
+
+
+def test_packed_leaves_are_refused_unless_they_stay():
+    pack = lambda tree: lab_jax.pack(*lab_jax.init(lab_jax.lab(1e-3), tree))
+    a, b = ({"base": pack(tree), "kernel": normal(k, 2, 2)} for k, tree in enumerate((A, B)))
+    for build in lambda: lj.line(a, b), lambda: lj.random_plane(KEY, a):
+        with pytest.raises(ValueError, match=r"base/layer_0/kernel.*`lab_jax.unpack"):
+            build()
+    assert len(lj.random_plane(KEY, a, mask={"base": False, "kernel": True}).moving) == 1
+
+
+@pytest.mark.parametrize("width", [0.3, 1e-3])
+@pytest.mark.parametrize("unit", [1e-6, 5])
+def test_the_span_finds_a_basin_of_any_width_and_depth(width, unit):
+    kernel = normal(0, 9, 6)
+    well = lambda w: unit * (1 - jnp.exp(-((w - kernel) ** 2).mean() / width**2))
+    plane = lj.random_plane(KEY, kernel, value_fn=well, num=5)
+    edges = lj.evaluate(well, plane)["loss"][[0, 2, 2, 4], [2, 0, 4, 2]]
+    assert 0.1 * unit < edges.min() < edges.max() < 0.7 * unit
+    assert lj.random_plane(KEY, kernel, value_fn=well, span=2).axes[0][-1] == 2
+
+
+def test_a_span_avoids_overflow_and_stays_at_one_on_a_peak():
+    span = lambda fn: lj.random_plane(KEY, np.ones(1, "f"), value_fn=fn).axes[0][-1]
+    assert span(lambda w: jnp.cosh(1e3 * (w[0] - 1))) == pytest.approx(
+        np.arccosh(2) / 1e3, rel=0.25
+    )
+    assert span(lambda w: -((w[0] - 1) ** 2)) == 1
 
 
 def test_equinox_modules_keep_their_functions_and_put_outputs_first():
@@ -147,6 +199,10 @@ def test_directions_are_centred_and_independent():
         (lambda: lj.random_plane(KEY, A, num=(3, 2.5)), "`num`"),
         (lambda: lj.line(A, B, span=(1, 0)), "`span`"),
         (lambda: lj.random_plane(KEY, np.zeros((2, 2), "f")), "flat"),
+        (
+            lambda: lj.random_plane(KEY, {"fc": {"weight": normal(0, 4, 4)}}),
+            "fc/weight.*filter_axes",
+        ),
         (lambda: lj.random_plane(KEY, {}), "nothing to move"),
         (lambda: lj.random_plane(KEY, A, filter_axes={"typo": 0}), "matches no"),
         (lambda: lj.random_plane(KEY, A, normalization="row"), "`normalization`"),

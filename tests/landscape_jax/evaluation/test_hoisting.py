@@ -4,7 +4,7 @@ import pytest
 
 import landscape_jax as lj
 from _lossax.jaxpr.traced import trace
-from landscape_jax._src.evaluation.hoisting import split_program
+from landscape_jax._src.evaluation.hoisting import hoist
 from tests.landscape_jax.helpers import close, loop, normal
 
 X, FROZEN = normal(0, 5, 8), normal(1, 8, 8)
@@ -39,12 +39,12 @@ def test_only_linear_products_are_shared_and_values_are_unchanged(name):
     loss_fn = lambda w, x: jnp.sin(model(w, x)).mean()
     projection = lj.along(normal(2, 8, 8), normal(3, 8, 8), num=4)
     program = trace(lambda x, w: loss_fn(w, x), X, FROZEN)[0].program
-    plan = split_program(program, program.invars[-1:], [])
-    assert (len(plan.fixed.outvars), len(plan.linear.outvars)) == (fixed, linear)
-    assert all(var not in eqn.outvars for eqn in plan.point.eqns for var in plan.linear.outvars)
+    parts = hoist(program, program.invars[-1:], [])
+    assert (len(parts.fixed.outvars), len(parts.linear.outvars)) == (fixed, linear)
+    assert all(var not in eqn.outvars for eqn in parts.point.eqns for var in parts.linear.outvars)
     close(lj.evaluate(loss_fn, projection, X, chunk_size=1)["loss"], loop(loss_fn, projection, X))
 
 
 def test_a_narrowing_cast_ends_the_sharing():
     program = trace(lambda w: X @ w.astype(jnp.bfloat16).astype(jnp.float32), FROZEN)[0].program
-    assert not split_program(program, program.invars[-1:], []).linear.outvars
+    assert not hoist(program, program.invars[-1:], []).linear.outvars
