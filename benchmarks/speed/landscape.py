@@ -1,4 +1,4 @@
-"""Timings of `landscape_jax`, beside loss-landscapes and PyHessian."""
+"""Timings of `landscape_jax`, beside loss-landscapes."""
 
 import functools
 import importlib.util
@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 
 import landscape_jax
 
-from .. import peers
 from ..harness.timing import Timing
 from ..models import networks
 from ..models.tasks import PyTree, cross_entropy
@@ -122,41 +121,6 @@ def adaptive(bench: Bench) -> None:
         bench.row(work, ours, _peers(bench, "mlp", 1000, num), **columns)
 
 
-def eigenvalues(model: str, count: int, bench: Bench) -> None:
-    """PyHessian's defaults, beside ours and a looser tolerance; errors are against a tight run."""
-    count = bench.pick(count, count, 10 * count)
-    problem = _problem(bench, model, count, steps=10)
-    arguments = problem.loss, problem.network, problem.data
-    top = functools.partial(landscape_jax.hessian_eigenvalues, *arguments, key=jax.random.key(0))
-    for k in (1, 5):
-        exact = top(k=k, tolerance=1e-5).values
-        theirs, found = _pyhessian(problem, model, k) if bench.size != "smoke" else (None, [])
-        error = lambda values, exact=exact: np.abs(values / exact - 1).max()
-        its_error = np.median([error(values) for values in found]) if found else None
-        for tolerance in (1e-3, 3e-2):
-            call = functools.partial(top, k=k, tolerance=tolerance)
-            ours, errors = bench.time(call, seconds=0.3), {"error": error(call().values)}
-            work = f"top {k} of {problem.name}, {count:,} examples, tolerance {tolerance}"
-            bench.row(work, ours, {"PyHessian": theirs}, **errors, **{"its error": its_error})
-
-
-def _pyhessian(problem: _Problem, model: str, k: int) -> tuple[Timing | None, list[Any]]:
-    inputs, labels = map(np.asarray, problem.data)
-    weights = []
-    for name, layer in sorted(jax.device_get(problem.network["params"]).items()):
-        kernel = layer["kernel"]
-        if model == "cnn" and name == "Dense_0":  # PyTorch flattens channels first.
-            kernel = kernel.reshape(16, 64, 10).swapaxes(0, 1).reshape(1024, 10)
-        weights += [kernel.transpose(3, 2, 0, 1) if kernel.ndim == 4 else kernel.T, layer["bias"]]
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    with tempfile.TemporaryDirectory() as folder:
-        np.savez(path := Path(folder, "network.npz"), np.moveaxis(inputs, -1, 1), labels, *weights)
-        answer = peers.call(
-            "torch", "landscapes.eigenvalues", device=device, model=model, path=str(path), k=k
-        )
-    return (Timing(*answer[0]), answer[1]) if answer else (None, [])
-
-
 def memory(bench: Bench) -> None:
     """Peak memory beside the grid's size and the number of batches, once compiled."""
     problem = _problem(bench, "norm", 200)
@@ -202,13 +166,6 @@ def measures(bench: Bench) -> None:
         "random_plane, finding its span": lambda: lj.random_plane(
             key, a, value_fn=lambda network: loss(network, data)
         ),
-        "hessian_plane": lambda: lj.hessian_plane(loss, a, data, key=key),
-        "hessian_extremes": lambda: lj.hessian_extremes(loss, a, data, key=key),
-        "hessian_trace": lambda: lj.hessian_trace(loss, a, data, key=key),
-        "hessian_density": lambda: lj.hessian_density(loss, a, data, key=key),
-        "curvature_ratio, 3×3": lambda: lj.curvature_ratio(
-            loss, lj.random_plane(key, a, num=3), data, key=key
-        ),
     }
     if bench.size != "smoke":
         calls["recompute_statistics"] = lambda: lj.recompute_statistics(loss, a, data)
@@ -236,42 +193,13 @@ def outputs(bench: Bench) -> None:
             bench.row(f"{name}, {surface.computed.size:,} points", bench.time(call, seconds=0))
 
 
-def rk2(bench: Bench) -> None:
-    """A step with RK2 beside a plain one, which computes half the gradients."""
-    count = bench.pick(100, 100, 1000)
-    problem, sgd = _problem(bench, "mlp", count), optax.sgd(1e-3)
-
-    def timed(tx: Any, value_and_grad: Callable[..., Any]) -> Timing:
-        @functools.partial(jax.jit, donate_argnums=0)
-        def step(carry: Any, batch: Any) -> Any:
-            params, state = carry
-            _, grads = value_and_grad(params, batch)
-            updates, state = tx.update(
-                grads, state, params, value_fn=lambda p: problem.loss(p, batch)
-            )
-            return optax.apply_updates(params, updates), state
-
-        params = jax.tree.map(lambda x: x.copy(), problem.network)
-        return bench.time_steps(step, (params, tx.init(params)), problem.data, seconds=0.3)
-
-    plain = jax.value_and_grad(problem.loss)
-    beside = {"plain SGD": timed(sgd, plain)}
-    work = f"a step of {problem.name}, {count:,} examples"
-    bench.row(f"rk2: {work}", timed(optax.chain(landscape_jax.rk2(1e-3), sgd), plain), beside)
-    wrapped = landscape_jax.rk2_value_and_grad(problem.loss, 1e-3)
-    bench.row(f"rk2_value_and_grad: {work}", timed(sgd, wrapped), beside)
-
-
 CASES = {
     "plane-mlp": functools.partial(plane, "mlp", 1000, 21),
     "plane-cnn": functools.partial(plane, "cnn", 500, 11),
     "plane-resnet": functools.partial(plane, "resnet", 100, 9),
     "adaptive": adaptive,
-    "eigenvalues-mlp": functools.partial(eigenvalues, "mlp", 1000),
-    "eigenvalues-cnn": functools.partial(eigenvalues, "cnn", 200),
     "memory": memory,
     "large-model": large_model,
     "measures": measures,
     "outputs": outputs,
-    "rk2": rk2,
 }

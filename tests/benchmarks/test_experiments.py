@@ -74,7 +74,8 @@ def test_paper_scale_traces_and_writes_nothing(name, tmp_path):
 @pytest.mark.parametrize("name", ["lab", "kbfgs", "rbm", "landscape"])
 def test_every_public_function_has_a_timing(name):
     package = importlib.import_module(f"{name}_jax")
-    source = inspect.getsource(importlib.import_module(f"benchmarks.speed.{name}"))
+    modules = {case.partition("/")[0] for case in speed.select()}
+    source = "".join(inspect.getsource(getattr(speed, module)) for module in modules)
     attributes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
     # Only the package's own attributes count: `tx.init` is no timing of `lab_jax.init`.
     used = {node.attr for node in attributes if ast.unparse(node.value) in (f"{name}_jax", "lj")}

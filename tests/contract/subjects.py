@@ -57,6 +57,11 @@ def _rk2(step_size, mask=None, axis_name=None):
     return optax.chain(probe, optax.sgd(step_size))
 
 
+def _monitor(learning_rate, mask=None, axis_name=None):
+    sgd = optax.sgd(learning_rate)
+    return landscape_jax.monitor_sharpness(sgd, 2, max_steps=3, mask=mask, axis_name=axis_name)
+
+
 _kbfgs = functools.partial(Subject, needs_value_fn=True, needs_whole_layers=True)
 
 SUBJECTS = [
@@ -75,6 +80,13 @@ SUBJECTS = [
         rate_name="step_size",
         needs_value_fn=True,
         unchained=lambda: landscape_jax.rk2(RATE),
+    ),
+    Subject(
+        "monitor",
+        _monitor,
+        needs_value_fn=True,
+        needs_whole_layers=True,
+        unchained=lambda: landscape_jax.monitor_sharpness(optax.identity()),
     ),
 ]
 

@@ -1,152 +1,131 @@
-"""The Hessian of a mean loss over a data set, as a product with flat vectors."""
+"""The Hessian of a loss over a whole data set, as a product that reads it in batches."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias, TypedDict
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from _lossax import jaxpr
 from _lossax.jaxpr.traced import Traced, trace
-from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
+from _lossax.trees import Mask, PyTree
+from landscape_jax._src.curvature import vectors
+from landscape_jax._src.curvature.products import Weights, hessian_product
+from landscape_jax._src.evaluation import sizing
 from landscape_jax._src.evaluation.data import Dataset, LossFn, signature
 from landscape_jax._src.evaluation.hoisting import Hoisted, hoist
 from landscape_jax._src.evaluation.objective import as_metrics
-from landscape_jax._src.evaluation.sizing import fits, split
-from landscape_jax._src.leaves import put, take, weight_indices, zero_direction
+from landscape_jax._src.leaves import refuse_packed
 
+Vector: TypeAlias = list[jax.Array]
 # A batch's program, its inputs, and the results of its forward and backward passes.
 _Prepared: TypeAlias = tuple[Traced, Any, list[jax.Array]]
 
+_KEPT_BYTES = 2**30  # Keeping every batch's passes saves a third of each product.
+
 
 class HessianOptions(TypedDict, total=False):
-    """`batches` and `batch_size` as in `evaluate`; `mask` picks leaves, as in optax."""
+    """`batches`, `batch_size` and `precision` are as in `evaluate`, and `mask` as in optax."""
 
     batches: Iterable[PyTree] | None
     batch_size: int | None
     mask: Mask | None
+    precision: str | None
 
 
 class Hessian:
-    """Multiplies a vector by the Hessian with respect to the weights, in float32 or wider."""
+    """Multiplies a vector like `weights.values` by the Hessian, in one pass over the data."""
 
     def __init__(self, loss_fn: LossFn, params: PyTree, data: PyTree, options: HessianOptions):
-        if unknown := options.keys() - HessianOptions.__optional_keys__:
-            raise TypeError(f"Unknown options {sorted(unknown)}; use batches, batch_size or mask.")
-        mask = options.get("mask")
-        flags = jax.tree.leaves(resolve_mask(True if mask is None else mask, params))
-        self._indices = [i for i in weight_indices(params) if flags[i]]
-        self._weights = [jnp.asarray(x, wide_dtype(x)) for x in take(params, self._indices)]
-        self.size = sum(leaf.size for leaf in self._weights)
-        if not self.size:
+        if unknown := options.keys() - (known := HessianOptions.__optional_keys__):
+            raise TypeError(f"Unknown options {sorted(unknown)}; choose among {sorted(known)}.")
+        self.weights = Weights.of(params, options.get("mask"))
+        if not vectors.size(self.weights.values):
             raise ValueError("`params` and `mask` leave no floating leaf to differentiate.")
-        self._vector = jax.ShapeDtypeStruct((self.size,), jnp.result_type(*self._weights))
-        self._params, self._metrics = params, as_metrics(loss_fn)
-        self._dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
+        refuse_packed(params, self.weights.indices)
+        self.dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
+        self._metrics, self._precision = as_metrics(loss_fn), options.get("precision", "highest")
         self._traces: dict[Any, tuple[Traced, list[Any]]] = {}
         self._kept: list[tuple[_Prepared, int]] = []
-        self._keeps = self._dataset.num_batches == 1
-        if self._dataset.unsplit_count is not None:
-            self._split()
+        if self.dataset.unsplit_count is not None:
+            loss = lambda batch: trace(self.loss, batch, self.weights.values)
+            sizing.split(self.dataset, loss, heaviest=self._first_trace().program)
+        first, count = self._first_trace(), self.dataset.num_batches
+        passes = sizing.nbytes(_hoisted(first).fixed.outvars)
+        inputs = sum(x.nbytes for x in jax.tree.leaves(self.dataset.first()))
+        self._keeps = count == 1 or count * (passes + inputs) <= _KEPT_BYTES
+        self._working_bytes = sizing.peak_bytes(first.program) + self._keeps * count * passes
 
-    def __call__(self, vector: jax.Array) -> jax.Array:
+    def __call__(self, vector: Vector) -> Vector:
         mean, examples = vector, 0
         for prepared, size in self._kept or self._prepare():
             product = _multiply(*prepared, vector)
             examples += size
             mean = _average(mean, product, size / examples) if examples > size else product
+            del product
             if not self._keeps:  # Waiting keeps the batches from piling up on the device.
-                mean.block_until_ready()
+                jax.block_until_ready(mean)
         return mean
 
-    def signs(self, key: jax.Array, index: int) -> jax.Array:
-        """Returns the `index`-th random vector of ±1."""
-        return _draw(jax.random.rademacher, self._vector, key, index)
+    def loss(self, batch: PyTree, values: Vector) -> jax.Array:
+        """Returns the metric to differentiate."""
+        return next(iter(self._metrics(self.weights.params_at(values), batch).values()))
 
-    def noise(self, key: jax.Array, index: int) -> jax.Array:
-        """Returns a Gaussian vector, which unlike signs is orthogonal to no eigenvector."""
-        return _draw(jax.random.normal, self._vector, key, index)
+    def check_memory(self, copies: int, remedy: str = "") -> None:
+        """Refuses at once if a solver with so many copies of the weights cannot fit."""
+        copies += 1 + (self.dataset.num_batches > 1)  # The weights, and the mean over batches.
+        whole = vectors.num_bytes(self.weights.values)
+        own = sum(x.addressable_shards[0].data.nbytes for x in self.weights.values)
+        needed = (copies * whole + self._working_bytes) * own / whole
+        if needed > (room := sizing.device_bytes()):
+            remedies = "Choose fewer leaves with `mask`", "pass a smaller `batch_size`", remedy
+            raise ValueError(
+                f"This needs about {needed / 1e9:.3g} GB, for {copies} copies of the weights and a "
+                f"pass over a batch, and there is room for {room / 1e9:.3g} GB. "
+                f"{', or '.join(filter(None, remedies))}."
+            )
 
-    def as_direction(self, vector: jax.Array) -> PyTree:
-        """Shapes a flat vector like the parameters."""
-        return put(zero_direction(self._params), self._indices, _unravel(vector, self._weights))
-
-    def _split(self) -> None:
-        """Chooses a batch size. Batches that all fit in memory keep their passes."""
-        whole, _ = self._trace(self._dataset.first())
-        self._keeps = fits(whole.program)
-        loss = lambda batch: trace(lambda b, w: self._loss(w, b), batch, self._weights)
-        split(self._dataset, loss, whole.program)
+    def _first_trace(self) -> Traced:
+        return self._trace(self.dataset.first())[0]
 
     def _prepare(self) -> Iterator[tuple[_Prepared, int]]:
         kept = []
-        for batch, size in self._dataset:
+        for batch, size in self.dataset:
             traced, consts = self._trace(batch)
-            inputs = consts, self._weights, jax.device_put(batch)
-            prepared = traced, inputs, _primal_products(traced, inputs)
+            inputs = consts, jax.device_put(batch), self.weights.values
+            prepared = traced, inputs, _passes(traced, inputs)
             if self._keeps:
                 kept.append((prepared, size))
             yield prepared, size
         self._kept = kept
 
     def _trace(self, batch: PyTree) -> tuple[Traced, list[Any]]:
+        def product(batch: PyTree, values: Vector, vector: Vector) -> Vector:
+            loss = functools.partial(self.loss, batch)
+            return hessian_product(loss, values, precision=self._precision)(vector)
+
         if (key := signature(batch)) not in self._traces:
-            # TensorFloat-32 would make the operator asymmetric at the third digit.
-            with jax.default_matmul_precision("highest"):
-                traced, consts = trace(self._product, self._weights, batch, self._vector)
+            traced, consts = trace(product, batch, self.weights.values, self.weights.values)
             self._traces[key] = traced, jax.device_put(consts)
         return self._traces[key]
 
-    def _loss(self, weights: list[jax.Array], batch: PyTree) -> jax.Array:
-        metrics = self._metrics(put(self._params, self._indices, weights), batch)
-        if "loss" not in metrics:
-            raise ValueError(f"`loss_fn` must name one metric 'loss'; got {list(metrics)}.")
-        return metrics["loss"]
 
-    def _product(self, weights: list[jax.Array], batch: PyTree, vector: jax.Array) -> jax.Array:
-        gradient = lambda at: jax.grad(self._loss)(at, batch)
-        _, leaves = jax.jvp(gradient, (weights,), (_unravel(vector, weights),))
-        return jnp.concatenate([_unsharded(leaf).ravel() for leaf in leaves])
-
-
-def _plan(traced: Traced) -> Hoisted:
-    return hoist(traced.program, [], traced.program.invars[-1:])
+def _hoisted(traced: Traced) -> Hoisted:
+    return hoist(traced.program, [], traced.program.invars[-len(traced.shapes) :])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _primal_products(traced: Traced, inputs: Any) -> list[jax.Array]:
-    """The forward and backward passes, which are the same for every vector."""
-    return jaxpr.run(_plan(traced).fixed, [*jax.tree.leaves(inputs), None])
+def _passes(traced: Traced, inputs: Any) -> list[jax.Array]:
+    """The matrix products of the forward and backward passes, which no vector changes."""
+    unused = [None] * len(traced.shapes)
+    return jaxpr.run(_hoisted(traced).fixed, [*jax.tree.leaves(inputs), *unused])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _multiply(traced: Traced, inputs: Any, fixed: list[jax.Array], vector: jax.Array) -> jax.Array:
-    return jaxpr.run(_plan(traced).point, [*jax.tree.leaves(inputs), vector, *fixed])[0]
+def _multiply(traced: Traced, inputs: Any, passes: list[jax.Array], vector: Vector) -> Vector:
+    return jaxpr.run(_hoisted(traced).point, [*jax.tree.leaves(inputs), *vector, *passes])
 
 
-@jax.jit
-def _average(mean: jax.Array, new: jax.Array, share: float) -> jax.Array:
-    return mean + share * (new - mean)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(sample: Any, like: jax.ShapeDtypeStruct, key: jax.Array, index: int) -> jax.Array:
-    return sample(jax.random.fold_in(key, index), like.shape, like.dtype)
-
-
-@jax.jit
-def _unravel(vector: jax.Array, like: list[jax.Array]) -> list[jax.Array]:
-    parts = jnp.split(vector, list(itertools.accumulate(np.size(leaf) for leaf in like[:-1])))
-    # Adding zeros gives each part its leaf's sharding.
-    return [
-        part.reshape(leaf.shape).astype(leaf.dtype) + jnp.zeros_like(leaf)
-        for part, leaf in zip(parts, like, strict=True)
-    ]
-
-
-def _unsharded(leaf: jax.Array) -> jax.Array:
-    explicit = any(jax.typeof(leaf).sharding.spec)
-    return jax.sharding.reshard(leaf, jax.sharding.PartitionSpec()) if explicit else leaf
+@functools.partial(jax.jit, donate_argnums=0)
+def _average(mean: Vector, new: Vector, share: float) -> Vector:
+    return [old + share * (x - old) for old, x in zip(mean, new, strict=True)]

@@ -1,176 +1,202 @@
-"""The Lanczos method, for a symmetric operator known only by its products with vectors.
+"""The ends and the density of a spectrum, by the Lanczos recurrence on three vectors.
 
-The loop runs on the host. A product may then stream over a data set, the run stops as soon as it
-has converged or spanned an invariant subspace, and only the vectors that it needed take memory.
+    β[j] q[j+1] = H q[j] - α[j] q[j] - β[j-1] q[j-1],    α[j] = q[j]ᵀ H q[j].
+
+Only the tridiagonal matrix T of α and β is kept. In floating point the q lose their orthogonality,
+and T gains copies of eigenvalues that have converged. That moves neither end of its spectrum, and
+the copies share their weight in the density.
 """
 
 import functools
-import itertools
-import math
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Operator: TypeAlias = Callable[[jax.Array], jax.Array]
+from _lossax.checks import check_count, check_number
+from _lossax.replicas import varying_like
+from _lossax.trees import PyTree
+from landscape_jax._src.curvature import vectors
+from landscape_jax._src.curvature.vectors import Product
 
 # An outlier holds 1/n of a random vector, so the first steps can look converged without it.
-_MIN_STEPS = 8
-
-
-class NotFiniteError(ValueError):
-    """A product with the operator overflowed."""
+MIN_STEPS = 8
+NUM_COPIES = 3  # The vectors that the recurrence holds.
 
 
 class Ritz(NamedTuple):
-    """What m steps know of the spectrum."""
+    """Approximate eigenvalues, from `top_eigenpairs` or `extreme_eigenvalues`.
 
-    values: np.ndarray  # (m,), descending.
-    coefficients: np.ndarray  # (m, m): column i holds the ith vector in terms of `basis`.
-    residuals: np.ndarray  # (m,): |Hv - λv|, which bounds each value's error.
-    basis: list[jax.Array]
-    couplings: list[float]  # The norm b of what was new at each step.
-
-    def vector(self, i: int) -> jax.Array:
-        """Returns the ith approximate eigenvector."""
-        vector = jnp.zeros_like(self.basis[0])
-        for weight, q in zip(self.coefficients[:, i].tolist(), self.basis, strict=True):
-            vector = _add_multiple(vector, weight, q)
-        return vector
-
-    def has_converged(self, indices: Sequence[int], allowed: float) -> bool:
-        """Whether these values are within `allowed` of eigenvalues."""
-        late = len(self.values) >= max(_MIN_STEPS, len(indices))
-        return late and bool((self.residuals[list(indices)] <= allowed).all())
-
-    def rules_out(self, value: float) -> bool:
-        """Whether an eigenvalue as large as this would have shown itself by now.
-
-        The step after this one has unit norm, and multiplies the start's part along an eigenvector
-        by prod (λ - values) / prod couplings. That part exceeds 1e-3 / sqrt(n) in 99.9% of starts.
-        """
-        if value <= self.values[0]:
-            return False
-        growth = np.log(value - self.values).sum() - np.log(self.couplings).sum()
-        return growth > math.log(1e3 * math.sqrt(self.basis[0].size))
-
-
-def lanczos(
-    product: Operator, start: jax.Array, steps: int, locked: Sequence[jax.Array] = ()
-) -> Iterator[Ritz]:
-    """Yields the estimates after each step, in the space orthogonal to `locked`.
-
-    It ends after `steps`, or earlier with zero residuals if no new direction is left.
+    Attributes:
+        values: The estimates; NaN if a product was not finite.
+        residuals: ‖Hv - λv‖ for each, or the products' own error if that is larger. An eigenvalue
+            lies within this distance, and usually far closer.
+        converged: Whether all of them reached the tolerance.
+        steps: The number of products.
+        vectors: The unit eigenvectors along a leading axis of each leaf, if they were computed.
     """
-    basis: list[jax.Array] = []
-    diagonal: list[float] = []
-    couplings: list[float] = []
-    vector, _ = _orthonormalized(start, locked)
-    while len(basis) < steps:
-        basis.append(vector)
-        image = product(vector)
-        diagonal.append(quadratic_form(vector, image))
-        vector, coupling = _orthonormalized(image, [*basis[::-1], *locked])
-        _check_finite(coupling)
-        values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(couplings, -1))
-        negligible = coupling <= 16 * float(jnp.finfo(start.dtype).eps) * np.abs(values).max()
-        exhausted = negligible or len(basis) + len(locked) == start.size
-        couplings.append(coupling)
-        residuals = (0 if exhausted else coupling) * np.abs(vectors[-1, ::-1])
-        yield Ritz(values[::-1], vectors[:, ::-1], residuals, list(basis), list(couplings))
-        if exhausted:
-            return
+
+    values: np.ndarray | jax.Array
+    residuals: np.ndarray | jax.Array
+    converged: Any
+    steps: Any
+    vectors: PyTree = None
 
 
-def extremes(
-    product: Operator, start: jax.Array, tolerance: float, steps: int
-) -> tuple[float, float]:
-    """Returns the smallest and the largest eigenvalue."""
-    for ritz in lanczos(product, start, steps):
-        if ritz.has_converged([0, -1], tolerance * np.abs(ritz.values).max()):
-            break
-    _warn_if_short(ritz.residuals[[0, -1]], tolerance * np.abs(ritz.values).max())
-    return float(ritz.values[-1]), float(ritz.values[0])
+class _Tridiagonal(NamedTuple):
+    """T so far, padded with zeros."""
+
+    alpha: Any
+    beta: Any  # Zero at the last step if no new direction was left.
+    noise: Any  # The largest |uᵀHv - vᵀHu| seen, which limits the accuracy.
+    steps: Any = 0
+    goes_on: Any = True
 
 
-def top_eigenpairs(
-    product: Operator, draw: Callable[[int], jax.Array], k: int, tolerance: float, steps: int
-) -> list[tuple[float, float, jax.Array]]:
-    """Returns the value, residual and vector of the k largest eigenvalues, repeats included.
+def check_stopping(tolerance: float, max_steps: int, least: int) -> None:
+    """Checks the options that end a run."""
+    check_number("tolerance", tolerance, lambda share: 0 < share < 1, "between 0 and 1")
+    check_count("max_steps", max_steps, minimum=least)
 
-    One run sees a repeated eigenvalue once. So further runs, from `draw(attempt)` and orthogonal
-    to all that was found, go on until no copy that would change the answer can be missing.
+
+def allowed_error(values: Any, scale: Any, tolerance: float, rounding: float) -> Any:
+    """Returns `tolerance` of each value's own size, or the rounding at the spectrum's `scale`."""
+    return (tolerance * abs(values)).clip(min=rounding * scale)
+
+
+def extreme_eigenvalues(
+    product: Product,
+    like: PyTree,
+    *,
+    key: jax.Array,
+    tolerance: float = 1e-2,
+    max_steps: int = 1000,
+) -> Ritz:
+    """Returns the smallest and the largest eigenvalue of a symmetric operator.
+
+    It is pure, and holds three vectors. Each end must reach `tolerance` relative to its own size,
+    so a small one has the right sign. The arguments are those of `top_eigenpairs`.
+
+    Examples:
+        >>> scales = jnp.array([-5.0, 1.0, 3.0])
+        >>> ends = extreme_eigenvalues(lambda v: scales * v, scales, key=jax.random.key(0))
+        >>> ends.values.round(3).tolist()
+        [-5.0, 3.0]
     """
-    found: list[tuple[float, float, jax.Array]] = []
-    allowed, floor, rival = 0.0, -math.inf, -math.inf
-    for attempt in itertools.count():
-        for ritz in lanczos(product, draw(attempt), steps, [vector for *_, vector in found]):
-            allowed = max(allowed, tolerance * np.abs(ritz.values).max())
-            new = np.flatnonzero(ritz.values[:k] > floor).tolist()
-            if not ritz.residuals.any() or (not new and ritz.rules_out(rival)):
-                break
-            if ritz.has_converged(range(k) if attempt == 0 else new or [0], allowed):
-                break
-        found += [(ritz.values[i], ritz.residuals[i], ritz.vector(i)) for i in new]
-        found.sort(key=lambda pair: -pair[0])
-        if len(found) >= k:
-            floor = found[k - 1][0] + allowed
-            # A copy of the kth value would change nothing; a copy of any larger one would.
-            rival = min((value for value, *_ in found if value > floor), default=math.inf)
-        if not new or rival == math.inf or len(found) == ritz.basis[0].size:
-            break
-    _warn_if_short(np.array([residual for _, residual, _ in found[:k]]), allowed)
-    return found[:k]
+    vectors.check_real(like)
+    check_stopping(tolerance, max_steps, least=2)
+
+    product, like, _ = vectors.packed(product, like)
+    measure = functools.partial(_measure_ends, tolerance, vectors.rounding(like))
+
+    def step(state: Any) -> Any:
+        *pair, matrix = _step(product, state[:3])
+        # Decomposing T costs steps³, so it waits for up to an eighth more steps.
+        waited = 8 * (matrix.steps - state[3].steps) > matrix.steps - 2 * MIN_STEPS
+        due = ~matrix.goes_on | ((matrix.steps >= MIN_STEPS) & waited)
+        return *pair, *vectors.branch(due, measure, lambda *same: same, matrix, state[3])
+
+    zeros = np.zeros(2, vectors.scalar_dtype(like))
+    start = lambda: _begin(max_steps, vectors.random(jax.random.normal, key, 0, like))
+    nothing = Ritz(zeros, zeros + np.inf, False, 0)
+    return vectors.loop(lambda state: state[2].goes_on, step, (*start(), nothing))[3]
 
 
-def quadratic_form(vector: jax.Array, image: jax.Array) -> float:
-    """Returns vᵀHv, given v and Hv."""
-    return _check_finite(float(_dot(vector, image)))
+def estimate_density(
+    product: Product, like: PyTree, *, key: jax.Array, steps: int = 60, samples: int = 4
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the spectrum of a symmetric operator as nodes and weights, which sum to 1.
 
+    This is stochastic Lanczos quadrature: each of `samples` runs of `steps` products starts from a
+    vector of ±1. Its nodes are T's eigenvalues, and its weights the squared first entries of their
+    eigenvectors. Both results have the shape `(samples, steps)`; a run that ends early is padded
+    with zero weights. It is pure, and holds three vectors.
+    """
+    vectors.check_real(like)
+    check_count("steps", steps)
+    check_count("samples", samples)
+    product, like, _ = vectors.packed(product, like)
+    most = min(steps, vectors.size(like))
 
-def _check_finite(value: float) -> float:
-    if not math.isfinite(value):
-        raise NotFiniteError("The Hessian is not finite here. Check the loss and its gradient.")
-    return value
-
-
-def _warn_if_short(residuals: np.ndarray, allowed: float) -> None:
-    if (residuals > allowed).any():
-        warnings.warn(
-            f"The eigenvalues are known only to within {residuals.max():.3g}. Raise `max_steps`.",
-            RuntimeWarning,
-            stacklevel=4,
+    def run(state: Any) -> Any:
+        index, masses = state
+        start = lambda: _begin(most, vectors.random(jax.random.rademacher, key, index, like))
+        step = functools.partial(_step, product)
+        xp, matrix = vectors.small(vectors.loop(lambda x: x[2].goes_on, step, start())[2])
+        nodes, columns = _eigh(matrix)
+        new = xp.pad(
+            xp.stack([nodes, columns[0] ** 2 / samples]), ((0, 0), (0, steps - len(nodes)))
+        )
+        return index + 1, xp.where(
+            (xp.arange(samples) == index)[None, :, None], new[:, None], masses
         )
 
-
-def _orthonormalized(vector: jax.Array, others: Sequence[jax.Array]) -> tuple[jax.Array, float]:
-    """Returns the direction and the norm of what is left after removing `others`."""
-    # One pass leaves rounding errors of the size of what it removed; a second removes those.
-    for other in (*others, *others):
-        vector = _without(vector, other)
-    vector, norm = _normalized(vector)
-    return vector, float(norm)
+    masses = varying_like(jnp.zeros((2, samples, steps), vectors.scalar_dtype(like)), like)
+    nodes, weights = vectors.loop(lambda state: state[0] < samples, run, (0, masses))[1]
+    return nodes, weights
 
 
-@jax.jit
-def _dot(first: jax.Array, second: jax.Array) -> jax.Array:
-    return jnp.sum(first * second)
+def _begin(max_steps: int, start: PyTree) -> tuple[PyTree, PyTree, _Tridiagonal]:
+    zeros = np.zeros(max_steps, vectors.scalar_dtype(start))
+    previous, vector = _first_vectors(start)
+    return previous, vector, _Tridiagonal(zeros, zeros, zeros[0])
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _without(vector: jax.Array, unit: jax.Array) -> jax.Array:
-    return vector - _dot(vector, unit) * unit
+def _first_vectors(start: PyTree) -> tuple[PyTree, PyTree]:
+    return vectors.zeros(start), vectors.normalized(start)[0]
+
+
+def _step(product: Product, state: Any) -> tuple[PyTree, PyTree, _Tridiagonal]:
+    previous, vector, old = state
+    image, coupling = vectors.multiply(product, vector), old.beta[old.steps - 1]
+    following, *numbers = _advance(image, previous, vector, coupling)
+    xp, old, alpha, beta, noise = vectors.small(old, *numbers)
+    now = xp.arange(len(old.alpha)) == old.steps
+    alphas = xp.where(now, alpha, old.alpha)
+    exhausted = beta <= vectors.rounding(vector) * xp.maximum(abs(alphas), old.beta).max()
+    goes_on = ~exhausted & ~now[-1] & xp.isfinite(alpha + beta)
+    betas, noise = xp.where(now & ~exhausted, beta, old.beta), xp.maximum(old.noise, abs(noise))
+    return vector, following, _Tridiagonal(alphas, betas, noise, old.steps + 1, goes_on)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _add_multiple(total: jax.Array, weight: float, vector: jax.Array) -> jax.Array:
-    return total + weight * vector
+def _advance(image: PyTree, previous: PyTree, vector: PyTree, coupling: Any) -> tuple[PyTree, ...]:
+    """From Hq, returns the next q, α, β, and a part along the previous q that should be zero."""
+    rest = vectors.add_multiple(image, -coupling, previous)
+    alpha, noise = vectors.dot(vector, rest), vectors.dot(previous, rest)
+    # Removing what rounding left along both keeps it from adding up and passing for noise.
+    rest = vectors.add_multiple(vectors.add_multiple(rest, -alpha, vector), -noise, previous)
+    following, beta = vectors.normalized(
+        vectors.add_multiple(rest, -vectors.dot(vector, rest), vector)
+    )
+    return following, alpha, beta, noise
 
 
-@jax.jit
-def _normalized(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
-    norm = jnp.sqrt(_dot(vector, vector))
-    return vector / jnp.where(norm > 0, norm, 1), norm
+def _eigh(matrix: _Tridiagonal) -> tuple[Any, Any]:
+    """Decomposes T. Under `jit` it is padded with copies of α[0], which lies between its ends."""
+    xp, (alpha, beta, _, steps, _) = vectors.small(matrix)
+    size = steps if xp is np else len(alpha)
+    used, finite = xp.arange(size) < steps, xp.isfinite(alpha + beta).all()
+    above = xp.diag(xp.where(used[1:], beta[: size - 1], 0), 1)
+    dense = xp.diag(xp.where(used, alpha[:size], alpha[0])) + above + above.T
+    values, columns = xp.linalg.eigh(xp.where(finite, dense, 0))
+    return xp.where(finite, values, xp.nan), columns
+
+
+def _measure_ends(
+    tolerance: float, rounding: float, matrix: _Tridiagonal, old: Ritz
+) -> tuple[_Tridiagonal, Ritz]:
+    """Returns the estimates, and ends the run if they have settled."""
+    xp, matrix, old = vectors.small(matrix, old)
+    values, columns = _eigh(matrix)
+    ends, last = np.array([0, -1]), matrix.steps - 1
+    values, residuals = values[ends], abs(matrix.beta[last] * columns[last, ends])
+    # While a copy forms, the last entries say little. The old bound holds for a value near it.
+    residuals = xp.minimum(residuals, old.residuals + abs(values - old.values))
+    allowed = allowed_error(values, abs(values).max(), tolerance, rounding)
+    goes_on = matrix.goes_on & xp.any(residuals > xp.maximum(allowed, matrix.noise))
+    residuals = xp.maximum(residuals, matrix.noise)
+    estimates = Ritz(values, residuals, xp.all(residuals <= allowed), matrix.steps)
+    return matrix._replace(goes_on=goes_on), estimates

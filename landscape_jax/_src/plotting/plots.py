@@ -54,16 +54,6 @@ def relief(scene: Scene, ax: Any, style: dict[str, Any]) -> Axes:
     return finish(ax, scene.title)
 
 
-def spectrum(grid: np.ndarray, density: np.ndarray, ax: Axes | None, style: dict[str, Any]) -> Axes:
-    """Draws a spectral density on a logarithmic scale, where outliers show beside the bulk."""
-    ax = ax or new_axes()
-    ax.semilogy(grid, density, **style)
-    ax.set_ylim(density.max() * 1e-8, density.max() * 3)
-    ax.set_xlabel("Hessian eigenvalue", fontsize=LABEL_SIZE)
-    ax.set_ylabel("density", fontsize=LABEL_SIZE)
-    return finish(ax, None)
-
-
 def _curve(scene: Scene, ax: Axes, style: dict[str, Any]) -> None:
     ax.plot(scene.mesh[0], scene.values, **style)
     if (path := scene.trajectory) is not None:
