@@ -112,8 +112,10 @@ def check_same_run(
 
 def _pieces(value: Any) -> Iterator[str | bytes]:
     """Yields a description from which the value could be rebuilt."""
-    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+    if value is None or type(value) in (bool, int, float, complex, str):
         yield repr(value)
+    elif isinstance(value, bytes):
+        yield from ("bytes", value)
     elif isinstance(value, Traced):
         yield value.describe()
     elif isinstance(value, jax.Array | np.ndarray | np.generic):

@@ -92,6 +92,13 @@ def load_text(name: str, data_dir: Path | None = None, *, words: bool = False) -
     return Text(train, valid, test, vocabulary)
 
 
+def find_file(name: str, suffix: str, data_dir: Path | None) -> Path:
+    """Returns the file ``NAME`` + ``suffix`` in ``data_dir``, for data of any other kind."""
+    if (path := _find(name, suffix, data_dir)) is None:
+        raise _not_found(suffix, name, suffix, [], data_dir)
+    return path
+
+
 def blank_images(name: str) -> Images:
     """Zeros with a published set's sizes, which take no memory; for tracing without data."""
     # The sizes of a set that comes only as a file are unknown, so grey portraits stand in.
@@ -125,9 +132,10 @@ def _not_found(
 ) -> UsageError:
     paths = data_dir.iterdir() if data_dir else ()
     files = sorted(path.stem for path in paths if path.suffix.lower() == suffix)
+    choices = ", ".join(dict.fromkeys(files + known))
     return UsageError(
-        f"Unknown {kind} data set {name!r}: choose one of {', '.join(dict.fromkeys(files + known))}"
-        f", or give --data-dir a folder that holds {name.removesuffix(suffix)}{suffix}."
+        f"Unknown {kind} data set {name!r}: {choices and f'choose one of {choices}, or '}give "
+        f"--data-dir a folder that holds {name.removesuffix(suffix)}{suffix}."
     )
 
 

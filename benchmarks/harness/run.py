@@ -68,6 +68,14 @@ class Run:
         self._pin_data(f"data of {name} by {'word' if words else 'character'}", text)
         return text
 
+    def file(self, name: str, suffix: str) -> Path | None:
+        """Finds a data file that the experiment reads itself; ``None`` when tracing on blanks."""
+        path = datasets.find_file(name, suffix, self._data_dir)
+        with path.open("rb") as file:
+            blocks = iter(lambda: file.read(2**24), b"")
+            self._pin({f"file {name}{suffix}": fingerprint(blocks)})
+        return path
+
     def seeds(self, count: int) -> range:
         """The seeds of ``count`` repeats."""
         return range(self.seed, self.seed + count)
@@ -189,6 +197,9 @@ class TraceRun(Run):
         if self._real:
             return self._real.text(name, words=words)
         return datasets.blank_text(words=words)
+
+    def file(self, name: str, suffix: str) -> Path | None:
+        return self._real.file(name, suffix) if self._real else None
 
     def arm(self, name: str, compute: Callable[[Path], Any]) -> Any:
         raise TypeError(f"The arm {name!r} cannot be traced; give its experiment a `trace`.")

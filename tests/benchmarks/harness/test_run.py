@@ -126,6 +126,18 @@ def test_a_change_in_the_last_example_is_refused(tmp_path, key):
         new_run(tmp_path / "out", tmp_path).images("set")
 
 
+def test_a_file_of_another_kind_is_found_and_pinned(tmp_path):
+    with pytest.raises(UsageError, match=r"'genes': give --data-dir .* genes\.fasta"):
+        new_run(tmp_path / "out", tmp_path).file("genes", ".fasta")
+    (path := tmp_path / "genes.fasta").write_text("ACGT")
+    run = new_run(tmp_path / "out", tmp_path)
+    assert run.file("genes", ".fasta") == path
+    run.arm("arm", lambda _: 1)
+    path.write_text("ACGA")
+    with pytest.raises(UsageError, match=r"genes\.fasta differs"):
+        new_run(tmp_path / "out", tmp_path).file("genes", ".fasta")
+
+
 def test_one_long_word_does_not_multiply_the_memory_of_a_text(tmp_path):
     (tmp_path / "web.txt").write_text(" ".join(map(str, range(5000))) + " " + "A" * 5000)
     tracemalloc.start()
