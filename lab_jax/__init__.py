@@ -1,6 +1,7 @@
 """Loss-aware binarization and quantization as an optax transformation."""
 
-from lab_jax._src.activations import sign
+from lab_jax._src.activations import int8, sign
+from lab_jax._src.alias import binary_connect, bwn, lab
 from lab_jax._src.curvature import Curvature, constant, hutchinson, second_moment
 from lab_jax._src.diagnostics import (
     ConvergenceCheck,
@@ -11,12 +12,16 @@ from lab_jax._src.diagnostics import (
     summary,
 )
 from lab_jax._src.export.files import load, save
-from lab_jax._src.export.matmul import matmul
 from lab_jax._src.export.packed import PackedArray, pack, unpack
-from lab_jax._src.quantizers.rules import Grouping, Quantizer, binary, multibit, ternary, twn
+from lab_jax._src.export.products import matmul
+from lab_jax._src.export.running import with_packed
+from lab_jax._src.quantizers.alias import binary, multibit, ternary, twn
+from lab_jax._src.quantizers.rules import Quantizer
+from lab_jax._src.quantizers.sharing import Grouping
 from lab_jax._src.selection import default_mask
-from lab_jax._src.state import LossAwareState, init, latent_params, quantized_params
-from lab_jax._src.transform import binary_connect, bwn, lab, loss_aware
+from lab_jax._src.start import init, upgrade_state
+from lab_jax._src.state import LossAwareState, latent_params, quantized_params
+from lab_jax._src.transform import loss_aware
 
 __all__ = [
     "ConvergenceCheck",
@@ -35,6 +40,7 @@ __all__ = [
     "flip_rate",
     "hutchinson",
     "init",
+    "int8",
     "lab",
     "latent_params",
     "load",
@@ -51,4 +57,6 @@ __all__ = [
     "ternary",
     "twn",
     "unpack",
+    "upgrade_state",
+    "with_packed",
 ]

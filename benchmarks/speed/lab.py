@@ -16,7 +16,11 @@ from ..harness.timing import Timing
 from ..models import networks, tasks
 from . import Bench
 
-_RULES = {"binary": lab_jax.binary(), "ternary": lab_jax.ternary(), "3-bit": lab_jax.multibit(3)}
+_RULES = {
+    "binary": lab_jax.binary(),
+    "ternary": lab_jax.ternary(),
+    "3-bit": lab_jax.multibit(3, block_size=None),
+}
 
 
 def _random(*shape: int) -> jax.Array:
@@ -139,6 +143,10 @@ def functions(bench: Bench) -> None:
             "jitted update with hutchinson": (probing_update, params, probing.init(params), params),
             "default_mask": (lab_jax.default_mask, params),
             "sign": (lab_jax.sign, w),
+            "int8": (lab_jax.int8, w),
+            "upgrade_state": (lab_jax.upgrade_state, later, state),
+            "with_packed": (jax.jit(lab_jax.with_packed(loss)), packed),
+            "4-bit rule, in blocks": (lab_jax.multibit(4), w),
             "twn rule": (lab_jax.twn(), w),
         } | {f"{name} rule": (rule, w) for name, rule in _RULES.items()}
         calls |= {f"update of {name}": update(each) for name, each in others.items()}

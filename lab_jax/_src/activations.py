@@ -1,8 +1,10 @@
-"""The binary activation."""
+"""Quantized activations."""
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from _lossax.trees import wide_dtype
 
 
 @jax.custom_jvp
@@ -35,3 +37,23 @@ def _straight_through(
 ) -> tuple[jax.Array, jax.Array]:
     (x,), (tangent,) = primals, tangents
     return sign(x), jnp.where(jnp.abs(x) <= 1, tangent, 0)
+
+
+@jax.custom_jvp
+def int8(x: ArrayLike) -> jax.Array:
+    """Rounds activations to 255 levels, with a straight-through gradient of 1.
+
+    Each vector along the last axis has its own scale, max|x| / 127, as in BitNet b1.58. The result
+    keeps the dtype of `x`.
+
+    Examples:
+        >>> int8(jnp.array([127.0, -3.4, 0.2])).tolist()
+        [127.0, -3.0, 0.0]
+    """
+    x = jnp.asarray(x)
+    wide = x.astype(wide_dtype(x))
+    scale = jnp.abs(wide).max(-1, keepdims=True) / 127
+    return (jnp.round(wide / jnp.where(scale == 0, 1, scale)) * scale).astype(x.dtype)
+
+
+int8.defjvp(lambda primals, tangents: (int8(*primals), *tangents))

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from _lossax import jaxpr
 from _lossax.checks import check_count, check_number, require_value_fn
-from _lossax.trees import PyTree
-from lab_jax._src.leaves import Name, by_name, find, mirror, replace
+from _lossax.trees import Path, PyTree
+from lab_jax._src.leaves import by_name, find, mirror, replace, unbox
 
 _STATES_WITH_MOMENT = (optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByRmsState)
 
@@ -60,7 +61,7 @@ def _check_averaging(b2: ArrayLike, eps: ArrayLike) -> None:
     check_number("eps", eps, lambda value: value > 0, "positive")
 
 
-def _average(state: PyTree, samples: dict[Name, jax.Array], decay: ArrayLike) -> PyTree:
+def _average(state: PyTree, samples: dict[Path, jax.Array], decay: ArrayLike) -> PyTree:
     averages = {
         name: (decay * old + (1 - decay) * samples[name]).astype(old.dtype)
         for name, old in by_name(state).items()
@@ -72,7 +73,7 @@ def _debias(average: jax.Array, decay: ArrayLike, count: jax.Array) -> jax.Array
     return optax.tree.bias_correction(average, decay, jnp.maximum(count, 1))
 
 
-def _inner_moments(latent: PyTree, inner_state: optax.OptState) -> dict[Name, jax.Array]:
+def _inner_moments(latent: PyTree, inner_state: optax.OptState) -> dict[Path, jax.Array]:
     weights = by_name(latent)
     return {
         name: moment
@@ -82,12 +83,44 @@ def _inner_moments(latent: PyTree, inner_state: optax.OptState) -> dict[Name, ja
     }
 
 
+class Adam(optax.GradientTransformationExtraArgs):
+    """An optimizer that is known to keep Adam's average of squared gradients."""
+
+
+def without_maxima(
+    optimizer: optax.GradientTransformationExtraArgs, state: optax.OptState, params: PyTree
+) -> optax.OptState:
+    """Returns the optimizer's state, less the `nu` of Adam's states if that may be no average.
+
+    Adamax keeps max(b2 nu, |g|) in a state of Adam's type. Only its step tells it from Adam, by a
+    maximum of two arrays.
+    """
+    if isinstance(optimizer, Adam) or not find(state, optax.ScaleByAdamState):
+        return state
+
+    def step(state: optax.OptState, params: PyTree) -> Any:
+        loss = lambda params, **_: optax.tree.norm(params, squared=True)
+        return optimizer.update(
+            params, state, params, value=loss(params), grad=params, value_fn=loss
+        )
+
+    try:
+        equations = jaxpr.all_equations(jaxpr.trace(step, *unbox((state, params)))[0].eqns)
+        maxima = (eqn.invars for eqn in equations if eqn.primitive.name == "max")
+        if not any(all(jaxpr.aval(x).size > 1 for x in operands) for operands in maxima):
+            return state
+    except (TypeError, ValueError):
+        pass  # It needs arguments of the user's own. An average of ours is always right.
+    is_adam = lambda node: isinstance(node, optax.ScaleByAdamState)
+    return jax.tree.map(lambda x: x._replace(nu=None) if is_adam(x) else x, state, is_leaf=is_adam)
+
+
 def second_moment(b2: ArrayLike = 0.999, eps: ArrayLike = 1e-8) -> Curvature:
     """Returns the paper's d = eps + sqrt(v̂), from Adam's average v of squared gradients.
 
     Where the inner optimizer keeps such an average of a leaf (Adam and its variants, RMSProp), that
-    one is used and costs no memory; `b2` then only corrects its bias. Other leaves get their own.
-    The paper also divides by the learning rate, which changes no rule.
+    one is used and costs no memory; `b2` then only corrects its bias. Other leaves, and those
+    under Adamax, get their own. The paper also divides by the learning rate, which changes no rule.
     """
     _check_averaging(b2, eps)
 
@@ -112,8 +145,8 @@ def second_moment(b2: ArrayLike = 0.999, eps: ArrayLike = 1e-8) -> Curvature:
 
 
 def hessian_product(
-    value_fn: Callable[[PyTree], jax.Array], params: PyTree, vector: dict[Name, jax.Array]
-) -> dict[Name, jax.Array]:
+    value_fn: Callable[[PyTree], jax.Array], params: PyTree, vector: dict[Path, jax.Array]
+) -> dict[Path, jax.Array]:
     """Multiplies a vector by the loss's Hessian with respect to the named leaves."""
     leaves = by_name(params)
     point = {name: leaves[name] for name in vector}
@@ -123,7 +156,7 @@ def hessian_product(
     return {name: product[name].astype(v.dtype) for name, v in vector.items()}
 
 
-def random_signs(key: jax.Array, like: dict[Name, jax.Array]) -> dict[Name, jax.Array]:
+def random_signs(key: jax.Array, like: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
     """Draws ±1 for each entry of the arrays, with their dtypes and shardings."""
     keys = jax.random.split(key, len(like))
     return {

@@ -12,11 +12,13 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from _lossax.checks import check_count, check_number
-from _lossax.trees import PyTree
+from _lossax.trees import Path, PyTree, leaf_name
 from lab_jax._src.curvature import Curvature, hessian_product, random_signs, second_moment
-from lab_jax._src.export.packed import bits_for
-from lab_jax._src.leaves import Name, by_name, label, unbox
-from lab_jax._src.quantizers.grids import Grid, negative_scale, project
+from lab_jax._src.export.packed import is_packed
+from lab_jax._src.export.words import bits_for
+from lab_jax._src.leaves import by_name, unbox
+from lab_jax._src.quantizers.grids import Grid, Scales, project, spread
+from lab_jax._src.quantizers.groups import Groups
 from lab_jax._src.state import QuantizedLeaf, find_states, locate, quantized_leaves
 
 
@@ -62,8 +64,10 @@ class Summary:
         return "\n".join(line.format(*cells) for cells in table)
 
 
-def summary(params: optax.Params, state: optax.OptState) -> Summary:
+def summary(params: optax.Params, state: optax.OptState | None = None) -> Summary:
     """Lists each leaf's bits and size, and which leaves stay float.
+
+    Pass the parameters and the state of a training run, or a packed model alone.
 
     Examples:
         >>> import lab_jax
@@ -74,25 +78,24 @@ def summary(params: optax.Params, state: optax.OptState) -> Summary:
         kernel  (1024, 64)     1       1  262,144   8,196
         total                             262,400   8,452
     """
-    quantized, rows = quantized_leaves(params, state), []
-    for name, leaf in by_name(params).items():
-        array = jax.typeof(leaf)
+    trained, rows = {} if state is None else quantized_leaves(params, state), []
+    for name, leaf in by_name(params, is_packed).items():
+        array = leaf if is_packed(leaf) else jax.typeof(leaf)
         size, itemsize = math.prod(array.shape), array.dtype.itemsize
-        bits, scales, packed = 8 * itemsize, 0, size * itemsize
-        if name in quantized:
-            grid = quantized[name].grid
-            bits = bits_for(grid.alphabet())
-            scales = grid.scale.size * (1 if negative_scale(grid) is None else 2)
-            packed = bits * math.ceil(size / 8) + scales * grid.scale.dtype.itemsize
-        rows.append(
-            LeafSummary(
-                label(name), array.shape, name in quantized, bits, scales, size * itemsize, packed
-            )
-        )
+        bits, scales, packed = 8 * itemsize, [], size * itemsize
+        if is_packed(leaf):
+            bits, scales = leaf.bits, jax.tree.leaves(leaf.ordered_scales)
+        elif name in trained:
+            grid = trained[name].grid
+            bits, scales = bits_for(grid.alphabet()), jax.tree.leaves(Scales.of(grid))
+        if scales:
+            packed = bits * math.ceil(size / 8) + sum(x.size * x.dtype.itemsize for x in scales)
+        sizes = bits, sum(x.size for x in scales), size * itemsize, packed
+        rows.append(LeafSummary(leaf_name(name), array.shape, bool(scales), *sizes))
     return Summary(tuple(rows))
 
 
-def _own_leaves(state: optax.OptState) -> dict[Name, QuantizedLeaf]:
+def _own_leaves(state: optax.OptState) -> dict[Path, QuantizedLeaf]:
     return {
         name: leaf
         for own in find_states(state)
@@ -101,15 +104,18 @@ def _own_leaves(state: optax.OptState) -> dict[Name, QuantizedLeaf]:
 
 
 # These two are compiled, so that an eager call makes no temporary copies of a leaf.
-@jax.jit
-def _flipped(old_grid: Grid, old: jax.Array, new_grid: Grid, new: jax.Array) -> jax.Array:
-    return jnp.mean(new_grid.codes(new) != old_grid.codes(old))
+@functools.partial(jax.jit, static_argnums=0)
+def _flipped(groups: Groups, *sides: tuple[Grid, jax.Array]) -> jax.Array:
+    old, new = (spread(grid, groups).codes(latent) for grid, latent in sides)
+    return jnp.mean(old != new)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _relative_error(grid: Grid, latent: jax.Array, dtype: DTypeLike) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def _relative_error(grid: Grid, groups: Groups, latent: jax.Array, dtype: DTypeLike) -> jax.Array:
     total = jnp.sum(latent**2)
-    return jnp.sum((project(grid, latent, dtype) - latent) ** 2) / jnp.where(total == 0, 1, total)
+    return jnp.sum((project(grid, groups, latent, dtype) - latent) ** 2) / jnp.where(
+        total == 0, 1, total
+    )
 
 
 def flip_rate(before: optax.OptState, after: optax.OptState) -> dict[str, jax.Array]:
@@ -120,7 +126,9 @@ def flip_rate(before: optax.OptState, after: optax.OptState) -> dict[str, jax.Ar
     """
     old = _own_leaves(before)
     return {
-        label(name): _flipped(old[name].grid, old[name].latent, new.grid, new.latent)
+        leaf_name(name): _flipped(
+            new.groups, (old[name].grid, old[name].latent), (new.grid, new.latent)
+        )
         for name, new in _own_leaves(after).items()
     }
 
@@ -128,7 +136,7 @@ def flip_rate(before: optax.OptState, after: optax.OptState) -> dict[str, jax.Ar
 def quantization_error(params: optax.Params, state: optax.OptState) -> dict[str, jax.Array]:
     """Returns ‖q - w‖² / ‖w‖² for each quantized leaf; binary Gaussian weights give 0.36."""
     return {
-        label(name): _relative_error(leaf.grid, leaf.latent, leaf.dtype)
+        leaf_name(name): _relative_error(leaf.grid, leaf.groups, leaf.latent, leaf.dtype)
         for name, leaf in quantized_leaves(params, state).items()
     }
 
@@ -150,6 +158,7 @@ def check_convergence(
     key: jax.Array,
     curvature: Curvature | None = None,
     iterations: int = 20,
+    precision: str = "highest",
 ) -> ConvergenceCheck:
     """Measures the assumption of the paper's convergence theorem at the present step.
 
@@ -165,6 +174,7 @@ def check_convergence(
         key: For the start of the power iteration.
         curvature: The optimizer's plug-in; by default `second_moment` with its defaults.
         iterations: Hessian-vector products to spend.
+        precision: That of the loss's products, as for `jax.default_matmul_precision`.
     """
     check_count("iterations", iterations)
     if callable(learning_rate):
@@ -179,12 +189,13 @@ def check_convergence(
         for name, w in by_name(own.latent).items():
             d[prefix + name] = (jnp.zeros_like(w) + values[name]) / learning_rate
 
-    def iterate(_: int, vector: dict[Name, jax.Array]) -> dict[Name, jax.Array]:
+    def iterate(_: int, vector: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
         norm = optax.tree.norm(vector)
         unit = optax.tree.scale(1 / jnp.where(norm == 0, 1, norm), vector)
         return hessian_product(value_fn, params, unit)
 
-    beta = optax.tree.norm(jax.lax.fori_loop(0, iterations, iterate, random_signs(key, d)))
+    with jax.default_matmul_precision(precision):
+        beta = optax.tree.norm(jax.lax.fori_loop(0, iterations, iterate, random_signs(key, d)))
     above = sum(jnp.mean(x > beta) * float(x.size) for x in d.values())
     return ConvergenceCheck(
         beta=beta,

@@ -5,40 +5,33 @@ state has entries for the quantized leaves only.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import optax
 
-from _lossax.trees import PyTree, is_box, map_with_paths, paths
-
-Name: TypeAlias = tuple[str, ...]
+from _lossax.trees import Path, PyTree, is_box, map_with_paths, paths
 
 
-def label(name: Name) -> str:
-    """Returns a name as messages, tables and files spell it."""
-    return "/".join(name) or "<root>"
-
-
-def by_name(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Name, Any]:
+def by_name(tree: PyTree, is_leaf: Callable[[Any], bool] | None = None) -> dict[Path, Any]:
     """Returns the leaves of a tree under their names."""
     return dict(zip(paths(tree, is_leaf), jax.tree.leaves(tree, is_leaf), strict=True))
 
 
 def replace(
-    tree: PyTree, values: Mapping[Name, Any], is_leaf: Callable[[Any], bool] | None = None
+    tree: PyTree, values: Mapping[Path, Any], is_leaf: Callable[[Any], bool] | None = None
 ) -> PyTree:
     """Returns the tree with the named leaves exchanged."""
     return map_with_paths(values.get, tree, is_leaf=is_leaf)
 
 
-def mirror(params: PyTree, values: Mapping[Name, Any], *, keep_boxes: bool = True) -> PyTree:
+def mirror(params: PyTree, values: Mapping[Path, Any], *, keep_boxes: bool = True) -> PyTree:
     """Returns a tree like `params` that holds `values`, and `optax.MaskedNode` elsewhere.
 
     A Flax box carries its parameter's sharding, so it suits only values of that shape.
     """
 
-    def fill(name: Name, node: Any) -> Any:
+    def fill(name: Path, node: Any) -> Any:
         if name not in values:
             return optax.MaskedNode()
         return jax.tree.map(lambda _: values[name], node) if keep_boxes else values[name]
@@ -52,7 +45,6 @@ def find(state: PyTree, kind: Any) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def unbox(node: Any) -> Any:
-    """Returns the array in a Flax variable, or the array itself."""
-    (array,) = jax.tree.leaves(node)
-    return array
+def unbox(tree: PyTree) -> PyTree:
+    """Returns the tree with each Flax variable as the array in it."""
+    return jax.tree.map(lambda node: jax.tree.leaves(node)[0], tree, is_leaf=is_box)

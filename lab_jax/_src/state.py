@@ -1,16 +1,17 @@
 """The transformation's state, and the public ways to read it."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from _lossax.trees import PyTree
-from lab_jax._src.leaves import Name, by_name, find, label, replace, unbox
-from lab_jax._src.quantizers.grids import Grid, project
+from _lossax.trees import Path, PyTree, leaf_name
+from lab_jax._src.leaves import by_name, find, replace, unbox
+from lab_jax._src.quantizers.grids import Grid, from_state, is_grid, project
+from lab_jax._src.quantizers.groups import Groups
 
 
 class LossAwareState(NamedTuple):
@@ -22,11 +23,6 @@ class LossAwareState(NamedTuple):
     grids: PyTree  # For each leaf a named tuple of small arrays, among them `scale`.
     curvature: PyTree  # The curvature plug-in's state.
     inner_state: optax.OptState  # The inner optimizer's state, for all leaves.
-
-
-def is_grid(node: Any) -> bool:
-    """Whether a node of `LossAwareState.grids` belongs to one leaf."""
-    return isinstance(node, Grid)
 
 
 @jax.jit
@@ -42,11 +38,12 @@ class QuantizedLeaf:
 
     latent: jax.Array
     grid: Grid
+    groups: Groups
     hardness: jax.Array
     dtype: DTypeLike  # The parameter's.
 
     def quantized(self) -> jax.Array:
-        return project(self.grid, self.latent, self.dtype)
+        return project(self.grid, self.groups, self.latent, self.dtype)
 
 
 def find_states(state: optax.OptState) -> list[LossAwareState]:
@@ -60,12 +57,12 @@ def find_states(state: optax.OptState) -> list[LossAwareState]:
     return states
 
 
-def locate(params: PyTree, state: LossAwareState) -> Name:
+def locate(params: PyTree, state: LossAwareState) -> Path:
     """Returns where in `params` the trained tree lies, such as under a Flax collection."""
     shapes = {name: jnp.shape(leaf) for name, leaf in by_name(params).items()}
     wanted = {name: w.shape for name, w in by_name(state.latent).items()}
 
-    def missing(prefix: Name) -> list[Name]:
+    def missing(prefix: Path) -> list[Path]:
         return [name for name in wanted if shapes.get(prefix + name) != wanted[name]]
 
     if not missing(()):
@@ -76,13 +73,13 @@ def locate(params: PyTree, state: LossAwareState) -> Name:
     if len(matches) != 1:
         name = missing(())[0]
         raise ValueError(
-            f"`state` has the leaf {label(name)} of shape {wanted[name]}, but `params` does not. "
-            "Pass the parameters that this state trains."
+            f"`state` has the leaf {leaf_name(name)} of shape {wanted[name]}, but `params` "
+            "does not. Pass the parameters that this state trains."
         )
     return matches[0]
 
 
-def quantized_leaves(params: PyTree, state: optax.OptState) -> dict[Name, QuantizedLeaf]:
+def quantized_leaves(params: PyTree, state: optax.OptState) -> dict[Path, QuantizedLeaf]:
     """Returns each quantized leaf of `params` under its name there."""
     leaves, found = by_name(params), {}
     for own in find_states(state):
@@ -90,37 +87,11 @@ def quantized_leaves(params: PyTree, state: optax.OptState) -> dict[Name, Quanti
         for name, grid in by_name(own.grids, is_grid).items():
             found[prefix + name] = QuantizedLeaf(
                 latent[name],
-                grid._make(map(unbox, grid)),
+                *from_state(unbox(grid), latent[name].shape),
                 unbox(own.hardness),
                 jnp.result_type(leaves[prefix + name]),
             )
     return found
-
-
-def init(
-    tx: optax.GradientTransformation, params: optax.Params
-) -> tuple[optax.Params, optax.OptState]:
-    """Returns quantized parameters and the optimizer's state, to start training from.
-
-    Plain `tx.init` works too, but it cannot change the parameters: the first gradient is then
-    taken at the float weights, and the first step may miss the grid by a rounding error.
-
-    Args:
-        tx: Any optimizer that contains `lab` or `loss_aware`.
-        params: Fresh or pretrained float parameters. They become the latent weights, unchanged.
-
-    Examples:
-        >>> import lab_jax
-        >>> params, state = init(lab_jax.lab(1e-3), {"kernel": jnp.array([[0.75, -0.25]])})
-        >>> params["kernel"].tolist(), latent_params(params, state)["kernel"].tolist()
-        ([[0.5, -0.5]], [[0.75, -0.25]])
-    """
-    state = tx.init(params)
-    start = {
-        name: blend(leaf.latent, leaf.quantized(), leaf.hardness)
-        for name, leaf in quantized_leaves(params, state).items()
-    }
-    return replace(params, start), state
 
 
 def latent_params(params: optax.Params, state: optax.OptState) -> optax.Params:

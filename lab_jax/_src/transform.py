@@ -1,4 +1,4 @@
-"""The optax transformation and its ready-made forms."""
+"""The optax transformation: a step on the latent weights, then the loss-aware projection."""
 
 import functools
 from collections.abc import Callable
@@ -7,16 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from _lossax.checks import check_number, check_rate, require_params
-from _lossax.trees import Mask, PyTree, wide_dtype
-from lab_jax._src.curvature import Curvature, constant, second_moment
-from lab_jax._src.leaves import Name, by_name, label, mirror, replace
-from lab_jax._src.quantizers.grids import Grid, project
-from lab_jax._src.quantizers.rules import Quantizer, binary
-from lab_jax._src.selection import Quantizers, assign, select
-from lab_jax._src.state import LossAwareState, blend, is_grid
+from _lossax.checks import check_number, require_params
+from _lossax.replicas import AxisName
+from _lossax.trees import Mask, Path, PyTree, leaf_name, wide_dtype
+from lab_jax._src.curvature import Curvature, second_moment, without_maxima
+from lab_jax._src.leaves import by_name, mirror, replace
+from lab_jax._src.quantizers import grids
+from lab_jax._src.quantizers.alias import binary
+from lab_jax._src.quantizers.grids import Grid
+from lab_jax._src.quantizers.groups import Groups
+from lab_jax._src.quantizers.rules import Quantizer, fit
+from lab_jax._src.selection import Quantizers, ValueFn, assign, check_trainable, plan
+from lab_jax._src.sharding import across_devices, on_auto_axes
+from lab_jax._src.state import LossAwareState, blend
 
 _SECOND_MOMENT = second_moment()
 
@@ -25,19 +30,66 @@ def _widen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, wide_dtype(leaf)), tree)
 
 
-def _clipped(w: jax.Array, bound: ArrayLike | None) -> jax.Array:
+def _default_bound(
+    groups: Groups, w: jax.Array, step: jax.Array, count: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the bound on a leaf's latent weights, and each group's Σ|step|.
+
+    The straight-through gradient pushes a settled weight outward for ever, until no run of steps
+    can bring it back and the scale has followed it. The papers clip at 1. Rounding max|w| up to a
+    power of two extends that to larger weights, and needs no state. It gives way to a leaf that
+    started too small, which drift does not resemble: it fills half of the bound, most of its step
+    points outward, and it has grown at half of that step's speed or more since the start.
+    """
+    sums = [jnp.abs(step), jnp.where(w < 0, -step, step), jnp.abs(w)]
+    lengths, outward, sizes, peaks = groups.reduce(sums=sums, maxima=[jnp.abs(w)])
+    fraction, exponent = jnp.frexp(jnp.maximum(peaks.max(), 1))
+    bound = jnp.ldexp(jnp.ones_like(fraction), exponent - (fraction == 0.5))
+    length, size = lengths.sum(), sizes.sum()
+    filled = size > bound * float(w.size * groups.shards) / 2
+    growing = filled & (outward.sum() > length / 2) & (size > count * length / 2)
+    return jnp.where(growing, jnp.inf, bound), lengths
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _step_latent(
+    groups: Groups, w: jax.Array, step: jax.Array, count: jax.Array, clip: ArrayLike | None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns w + step within its bound, and which groups have no step."""
+    default, lengths = on_auto_axes(
+        functools.partial(_default_bound, groups), jax.P(), w, step, count
+    )
+    bound = default if clip is None else clip
+    moved = w + step
     # After `jnp.clip`, XLA on a CPU computes w again for each use, which doubles a step's time.
-    return w if bound is None else jnp.where(jnp.abs(w) > bound, jnp.sign(w) * bound, w)
+    beyond = (jnp.abs(moved) > bound) & groups.spread(lengths > 0)
+    return jnp.where(beyond, jnp.sign(moved) * bound, moved).astype(w.dtype), lengths == 0
 
 
-# Compiled, so that eager callers pay for one program a shape rather than for each operation.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _fit(rule: Quantizer, dtype: DTypeLike, w: jax.Array, d: ArrayLike, grid: Grid | None) -> Grid:
-    return rule.fit(w, d, dtype, grid)
+def _step_quantized(
+    rule: Quantizer,
+    groups: Groups,
+    w: jax.Array,
+    d: ArrayLike,
+    q: jax.Array,
+    grid: Grid,
+    frozen: jax.Array,
+    hardness: tuple[jax.Array, jax.Array] | None,
+) -> tuple[jax.Array, Grid]:
+    """Returns the update that takes q to the projection of w, and the new grid."""
+    fitted = fit(rule, groups, q.dtype, w, d, grid)
+    grid = grids.map_groups(functools.partial(jnp.where, frozen), grid, fitted)
+    target, stays = grids.project(grid, groups, w, q.dtype), frozen.all()
+    if hardness is not None:
+        before, after = hardness
+        target, stays = blend(w, target, after), stays & (before == after)
+    # Subtracting the real parameters repairs whatever took them off the grid.
+    return jnp.where(stays, 0, target.astype(w.dtype) - q), grid
 
 
 def _seen_from_latent(
-    value_fn: Callable[..., jax.Array], params: PyTree, latent: dict[Name, jax.Array]
+    value_fn: Callable[..., jax.Array], params: PyTree, latent: dict[Path, jax.Array]
 ) -> Callable[..., jax.Array]:
     """Shifts the loss so that its gradient at the latent weights is the one taken at `params`."""
     leaves = by_name(params)
@@ -61,6 +113,8 @@ def loss_aware(
     mask: Mask | None = None,
     clip: ArrayLike | None = None,
     anneal_steps: ArrayLike | None = None,
+    value_fn: ValueFn | None = None,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Trains quantized weights with any optax optimizer.
 
@@ -69,8 +123,8 @@ def loss_aware(
     q = `quantizer(w, d)` for the curvature d, and the update is q minus the old parameters.
 
     **This goes last in a chain**: anything after it moves the parameters off the grid. The learning
-    rate and weight decay belong inside `optimizer`, which sees w as its parameters. Updates of
-    quantized leaves are float32 even for bfloat16 parameters, since a narrower one would miss q.
+    rate and weight decay belong inside `optimizer`, which sees w as its parameters. A leaf that
+    `optimizer` does not step is frozen: its update is zero, and its scales stay.
 
     Args:
         optimizer: Steps the latent weights and the leaves that stay float. It receives all extra
@@ -81,18 +135,25 @@ def loss_aware(
             `Curvature`.
         mask: Which leaves to quantize: a tree of booleans or a function from the parameters to one.
             The default is `default_mask`. Selecting nothing is an error.
-        clip: Keep the latent weights in [-clip, clip]. The papers' experiments use 1.
+        clip: Keep the latent weights in [-clip, clip]. The default is the papers' 1, or the power
+            of two above a leaf's largest weight; it gives way while a leaf that started too small
+            grows as a whole. Under `math.inf` the scales drift upward in long runs.
         anneal_steps: Move the parameters linearly from w to q over this many steps, for
             fine-tuning a float model. By default they are q from the start.
+        value_fn: The loss, or any function of the parameters that runs the model. `init` traces it
+            to tell each leaf's role and axes, which names and shapes tell otherwise.
+        axis_name: Inside `shard_map`, the axes across which each leaf is split, or `()` if each
+            device has a model of its own. Replicas need none.
 
     Returns:
         A transformation whose state adds one float32 copy of the quantized leaves, and whatever
         `curvature` keeps, to that of `optimizer`. Under `optax.inject_hyperparams`, list any
-        of `quantizer` and `mask` that you pass in `static_args`.
+        of `quantizer`, `mask` and `value_fn` that you pass in `static_args`.
 
     Examples:
         >>> import lab_jax
-        >>> tx = loss_aware(optax.sgd(0.25), quantizer=lab_jax.ternary(), curvature=constant())
+        >>> rule, flat = lab_jax.ternary(), lab_jax.constant()
+        >>> tx = loss_aware(optax.sgd(0.25), quantizer=rule, curvature=flat)
         >>> params, state = lab_jax.init(tx, jnp.array([[1.0, -0.75, 0.125]]))
         >>> updates, state = tx.update(jnp.array([[1.0, 0.0, 0.0]]), state, params)
         >>> optax.apply_updates(params, updates).tolist()
@@ -112,26 +173,30 @@ def loss_aware(
     # Not the default itself: `optax.inject_hyperparams` would take a callable one for a schedule.
     rules = binary() if quantizer is None else quantizer
 
+    def extend(groups: Groups, rule: Quantizer, name: Path, leaf: jax.Array) -> Groups:
+        subject = f"The leaf {leaf_name(name)}"
+        return across_devices(groups, leaf, subject, rule.sharing.axis_name, axis_name)
+
     def init(params: optax.Params) -> LossAwareState:
-        leaves, weights, grids = by_name(params), {}, {}
-        for name, rule in assign(rules, params, select(mask, params)).items():
+        check_trainable(params)
+        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(params)):
+            params = optax.tree.zeros_like(params)
+        leaves, weights, entries = by_name(params), {}, {}
+        for name, (rule, groups, _) in plan(params, rules, mask, value_fn).items():
             leaf = leaves[name]
-            if isinstance(leaf, jax.ShapeDtypeStruct):
-                leaf = jnp.zeros_like(leaf)
-            weights[name] = jnp.array(leaf, wide_dtype(leaf))  # A copy, so both can be donated.
-            try:
-                grids[name] = _fit(rule, jnp.result_type(leaf), weights[name], 1.0, None)
-            except ValueError as error:
-                raise ValueError(f"Cannot quantize the leaf {label(name)}: {error}") from error
-        latent = mirror(params, weights)
-        abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves.values())
-        inner_state = inner.init(_widen(optax.tree.zeros_like(params) if abstract else params))
+            w = weights[name] = jnp.array(leaf, wide_dtype(leaf))  # A copy, so both can be donated.
+            groups = extend(groups, rule, name, leaf)
+            entries[name] = grids.to_state(
+                fit(rule, groups, jnp.result_type(leaf), w, 1.0, None), groups
+            )
+        latent, wide = mirror(params, weights), _widen(params)
+        inner_state = inner.init(wide)
         return LossAwareState(
             count=jnp.zeros((), jnp.int32),
             hardness=jnp.array(anneal_steps is None, jnp.float32),
             latent=latent,
-            grids=mirror(params, grids, keep_boxes=False),
-            curvature=curvature.init(latent, inner_state),
+            grids=mirror(params, entries, keep_boxes=False),
+            curvature=curvature.init(latent, without_maxima(inner, inner_state, wide)),
             inner_state=inner_state,
         )
 
@@ -145,155 +210,34 @@ def loss_aware(
         leaves, weights, grads = by_name(params), by_name(state.latent), _widen(updates)
         count = optax.safe_increment(state.count)
         curvature_state = curvature.update(grads, state.curvature, params, count, **extra_args)
-        if callable(value_fn := extra_args.get("value_fn")):
-            extra_args["value_fn"] = _seen_from_latent(value_fn, params, weights)
+        if callable(loss := extra_args.get("value_fn")):
+            extra_args["value_fn"] = _seen_from_latent(loss, params, weights)
         inner_params = replace(_widen(params), weights)
         steps, inner_state = inner.update(grads, state.inner_state, inner_params, **extra_args)
 
-        for name, step in by_name(steps).items():
-            if name in weights:
-                weights[name] = _clipped(weights[name] + step, clip).astype(weights[name].dtype)
+        entries, moves = by_name(state.grids, grids.is_grid), by_name(steps)
+        stepped = []
+        for name, rule in assign(rules, params, weights).items():
+            q = leaves[name]
+            grid, groups = grids.from_state(entries[name], jnp.shape(q))
+            groups = extend(groups, rule, name, q)
+            weights[name], frozen = _step_latent(groups, weights[name], moves[name], count, clip)
+            stepped.append((name, rule, groups, grid, frozen))
+
         latent = replace(state.latent, weights)
         d = by_name(curvature.estimate(curvature_state, latent, inner_state, count))
-        hardness = state.hardness
+        hardness, annealing = state.hardness, None
         if anneal_steps is not None:
             hardness = jnp.minimum(count / anneal_steps, 1).astype(hardness.dtype)
+            annealing = state.hardness, hardness
+        for name, rule, groups, grid, frozen in stepped:
+            moves[name], grid = _step_quantized(
+                rule, groups, weights[name], d[name], leaves[name], grid, frozen, annealing
+            )
+            entries[name] = grids.to_state(grid, groups)
 
-        grids, moves = by_name(state.grids, is_grid), {}
-        for name, rule in assign(rules, params, weights).items():
-            w, dtype = weights[name], jnp.result_type(leaves[name])
-            grids[name] = _fit(rule, dtype, w, d[name], grids[name])
-            target = project(grids[name], w, dtype)
-            if anneal_steps is not None:
-                target = blend(w, target, hardness)
-            # Subtracting the real parameters repairs whatever took them off the grid.
-            moves[name] = target.astype(w.dtype) - leaves[name]
-
-        new_grids = replace(state.grids, grids, is_grid)
+        new_grids = replace(state.grids, entries, grids.is_grid)
         new_state = LossAwareState(count, hardness, latent, new_grids, curvature_state, inner_state)
-        return replace(optax.tree.cast_like(steps, updates), moves), new_state
+        return optax.tree.cast_like(replace(steps, moves), updates), new_state
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _adam(
-    learning_rate: optax.ScalarOrSchedule,
-    weight_decay: ArrayLike,
-    b1: ArrayLike,
-    b2: ArrayLike,
-    eps: ArrayLike,
-) -> optax.GradientTransformation:
-    for name, value in {"learning_rate": learning_rate, "weight_decay": weight_decay}.items():
-        check_rate(name, value)
-    for name, value in {"b1": b1, "b2": b2}.items():
-        check_number(name, value, lambda number: 0 <= number < 1, "in [0, 1)")
-    check_number("eps", eps, lambda number: number > 0, "positive")
-    return optax.adamw(learning_rate, b1, b2, eps, weight_decay=weight_decay)
-
-
-def lab(
-    learning_rate: optax.ScalarOrSchedule,
-    *,
-    quantizer: Quantizers | None = None,
-    mask: Mask | None = None,
-    weight_decay: ArrayLike = 0.0,
-    clip: ArrayLike | None = None,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.999,
-    eps: ArrayLike = 1e-8,
-    anneal_steps: ArrayLike | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Loss-aware binarization: Adam on latent weights, quantized under Adam's own curvature.
-
-    With Adam's corrected moments m̂ and v̂ of the gradient at the quantized weights q:
-
-        d = eps + sqrt(v̂)
-        w = w - learning_rate * (m̂ / d + weight_decay * w)
-        q = sign(w) * Σ d|w| / Σ d
-
-    It costs no extra gradient, and one float32 copy of the quantized leaves beyond Adam's state.
-    It goes last in a chain. The paper's equation 7 steps from q; like the authors' code this keeps
-    w, without which small steps would be lost and signs would hardly flip.
-
-    Args:
-        learning_rate: A number or a schedule.
-        quantizer: `binary` by default; `ternary` gives LAT and `multibit` LAQ.
-            See `loss_aware` for a rule per leaf.
-        mask: Which leaves to quantize; see `loss_aware`. The rest get plain AdamW.
-        weight_decay: Decoupled decay of the latent weights and of the float leaves.
-        clip: Keep the latent weights in [-clip, clip]. The papers' experiments use 1.
-        b1: The decay of Adam's first moment.
-        b2: The decay of Adam's second moment.
-        eps: Added to the root of the second moment.
-        anneal_steps: Move from the float weights onto the grid over this many steps.
-
-    Examples:
-        >>> import lab_jax
-        >>> tx = optax.chain(optax.clip_by_global_norm(1.0), lab(1e-3))
-        >>> params, state = lab_jax.init(tx, {"kernel": jnp.array([[0.3, -0.1], [0.2, 0.4]])})
-        >>> updates, state = tx.update({"kernel": jnp.ones((2, 2))}, state, params)
-        >>> len(jnp.unique(optax.apply_updates(params, updates)["kernel"]))
-        2
-
-    References:
-        Hou, Yao and Kwok, Loss-aware Binarization of Deep Networks, ICLR 2017.
-    """
-    return loss_aware(
-        _adam(learning_rate, weight_decay, b1, b2, eps),
-        quantizer=quantizer,
-        curvature=second_moment(b2, eps),
-        mask=mask,
-        clip=clip,
-        anneal_steps=anneal_steps,
-    )
-
-
-def bwn(
-    learning_rate: optax.ScalarOrSchedule,
-    *,
-    quantizer: Quantizers | None = None,
-    mask: Mask | None = None,
-    weight_decay: ArrayLike = 0.0,
-    clip: ArrayLike | None = None,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.999,
-    eps: ArrayLike = 1e-8,
-    anneal_steps: ArrayLike | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Binary weight networks, q = mean|w| sign(w): `lab` with constant curvature.
-
-    The arguments are those of `lab`. With `quantizer=twn()` it trains ternary weight
-    networks.
-    """
-    return loss_aware(
-        _adam(learning_rate, weight_decay, b1, b2, eps),
-        quantizer=quantizer,
-        curvature=constant(),
-        mask=mask,
-        clip=clip,
-        anneal_steps=anneal_steps,
-    )
-
-
-def binary_connect(
-    learning_rate: optax.ScalarOrSchedule,
-    *,
-    mask: Mask | None = None,
-    weight_decay: ArrayLike = 0.0,
-    clip: ArrayLike | None = 1.0,
-    b1: ArrayLike = 0.9,
-    b2: ArrayLike = 0.999,
-    eps: ArrayLike = 1e-8,
-) -> optax.GradientTransformationExtraArgs:
-    """BinaryConnect, q = sign(w): `lab` without a scale, and with clipping by default.
-
-    Weights of ±1 are far larger than a layer's usual ones, so the model needs normalization after
-    each, and recurrent networks get exploding gradients.
-    """
-    return loss_aware(
-        _adam(learning_rate, weight_decay, b1, b2, eps),
-        quantizer=binary(scaled=False),
-        curvature=constant(),
-        mask=mask,
-        clip=clip,
-    )

@@ -21,10 +21,7 @@ def params():
 
 # Tests that the subjects whose names start so do not pass yet.
 PENDING = {
-    "test_05_frozen": ("lab", "loss_aware", "kbfgs"),
-    "test_12_bfloat16": ("lab", "loss_aware"),
-    "test_20_separate": ("lab", "loss_aware"),
-    "test_20_a_kernel_split": ("lab", "loss_aware"),
+    "test_05_frozen": ("kbfgs",),
 }
 
 

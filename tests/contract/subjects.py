@@ -31,7 +31,7 @@ class Subject:
     rate_name: str = "learning_rate"
     static_args: tuple = ()  # What `optax.inject_hyperparams` must leave alone.
     needs_value_fn: bool = False
-    quantizes: bool = False  # Updates of quantized leaves are float32, or they would miss the grid.
+    quantizes: bool = False
     needs_whole_layers: bool = False  # It refuses leaves that are split inside `shard_map`.
     # It is another's code with other options, and so skips the tests that compile a wrapper.
     alias: bool = False

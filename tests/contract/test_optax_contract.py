@@ -221,8 +221,6 @@ def test_12_half_precision_keeps_its_dtypes(subject, dtype):
     params = make_params(dtype)
     state, updates, next_state = shapes_after_update(subject(), params)
     chex.assert_trees_all_equal_shapes_and_dtypes(state, next_state)
-    if subject.quantizes:
-        assert updates["dense"].pop("kernel").dtype == jnp.float32
     assert all(leaf.dtype == dtype for leaf in jax.tree.leaves(updates))
 
 

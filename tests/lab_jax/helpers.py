@@ -15,10 +15,17 @@ RULES = {
     "ternary": lab_jax.ternary,
     "approximate": functools.partial(lab_jax.ternary, exact=False),
     "two_scales": functools.partial(lab_jax.ternary, two_scales=True),
-    "linear": functools.partial(lab_jax.multibit, 3),
+    "linear": functools.partial(lab_jax.multibit, 3, block_size=None),
+    "normal": functools.partial(lab_jax.multibit, 2, "normal", block_size=None),
     "log": functools.partial(lab_jax.multibit, 3, "log"),
 }
-LEVELS = {"binary": 2, "unscaled": 2, "linear": 7, "log": 7}  # The others have three.
+LEVELS = {
+    "binary": 2,
+    "unscaled": 2,
+    "linear": 7,
+    "log": 7,
+    "normal": 4,
+}  # The others have three.
 
 
 def normal(*shape, seed=0, dtype=np.float32):

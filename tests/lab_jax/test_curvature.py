@@ -26,10 +26,13 @@ def run(tx, value_fn, steps):
     [
         (optax.sgd(0.1, momentum=0.9), 1),
         (optax.contrib.muon(0.1, weight_decay=0.1), 1),
+        (optax.adamax(0.1), 1),
+        (optax.chain(optax.clip(99.0), optax.inject_hyperparams(optax.adamaxw)(0.1)), 1),
+        (optax.chain(optax.clip(99.0), optax.inject_hyperparams(optax.adam)(0.1)), 0),
         (optax.adamw(0.1, weight_decay=0.1), 0),
         (optax.chain(optax.zero_nans(), optax.rmsprop(0.1, decay=0.999)), 0),
     ],
-    ids=["sgd", "muon", "adamw", "rmsprop"],
+    ids=["sgd", "muon", "adamax", "wrapped adamax", "wrapped adam", "adamw", "rmsprop"],
 )
 def test_any_optimizer_steps_the_latent_weights_and_lends_its_moment(inner, copies):
     params, state = helpers.train(lab_jax.loss_aware(inner), W, 3)
@@ -45,7 +48,7 @@ def test_any_optimizer_steps_the_latent_weights_and_lends_its_moment(inner, copi
 @pytest.mark.parametrize("every", [1, 3])
 def test_hutchinson_is_exact_for_a_diagonal_hessian(every):
     curvature = lab_jax.hutchinson(jax.random.key(0), b2=0.5, every=every)
-    tx = lab_jax.loss_aware(optax.sgd(0.0), curvature=curvature)
+    tx = lab_jax.loss_aware(optax.sgd(1e-12), curvature=curvature)
     params, state = run(tx, lambda w: jnp.sum(DIAGONAL * w**2) / 2, steps=4)
     d = curvature.estimate(state.curvature, state.latent, state.inner_state, state.count)
     np.testing.assert_allclose(d, DIAGONAL, rtol=1e-5)
@@ -55,7 +58,7 @@ def test_hutchinson_is_exact_for_a_diagonal_hessian(every):
 def test_hutchinson_averages_to_the_diagonal_of_a_dense_hessian():
     root = normal(12, 12, seed=2)
     curvature = lab_jax.hutchinson(jax.random.key(0), b2=0.9999)
-    tx = lab_jax.loss_aware(optax.sgd(0.0), curvature=curvature)
+    tx = lab_jax.loss_aware(optax.sgd(1e-12), curvature=curvature)
     _, state = run(tx, lambda w: jnp.sum((root @ w.ravel()) ** 2) / 2, steps=4000)
     d = curvature.estimate(state.curvature, state.latent, state.inner_state, state.count)
     np.testing.assert_allclose(d.ravel(), np.diag(root.T @ root), rtol=0.08)
@@ -65,7 +68,7 @@ def test_hutchinson_averages_to_the_diagonal_of_a_dense_hessian():
 
 def test_a_curvature_of_the_users_own():
     fixed = lab_jax.constant()._replace(estimate=lambda *_: DIAGONAL)
-    params, _ = helpers.train(lab_jax.loss_aware(optax.sgd(0.0), curvature=fixed), W, 1)
+    params, _ = helpers.train(lab_jax.loss_aware(optax.sgd(1e-12), curvature=fixed), W, 1)
     np.testing.assert_allclose(abs(params), np.average(abs(W), weights=DIAGONAL), rtol=1e-4)
 
 

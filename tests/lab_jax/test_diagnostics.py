@@ -11,7 +11,10 @@ from tests.lab_jax.helpers import normal
 
 def test_summary_counts_bits_scales_and_bytes():
     params = {"a": normal(3, 5), "b": normal(16, 4), "bias": normal(4, dtype=jnp.bfloat16)}
-    rules = {"a": lab_jax.multibit(3), "b": lab_jax.ternary(two_scales=True, per_channel=True)}
+    rules = {
+        "a": lab_jax.multibit(3, block_size=None),
+        "b": lab_jax.ternary(two_scales=True, per_channel=True),
+    }
     summary = lab_jax.summary(*helpers.start(lab_jax.lab(0.1, quantizer=rules), params))
     assert summary.rows == (
         ("a", (3, 5), True, 3, 1, 60, 3 * 2 + 4),

@@ -52,7 +52,7 @@ def test_nnx_trains_with_its_own_optimizer_and_exports(tmp_path):
         return nnx.Sequential(*layers)
 
     model, x = build(0), normal(8, 5)
-    tx = lab_jax.loss_aware(optax.sgd(0.1), quantizer=lab_jax.multibit(3))
+    tx = lab_jax.loss_aware(optax.sgd(0.1), quantizer=lab_jax.multibit(3, block_size=None))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     nnx.update(model, lab_jax.quantized_params(nnx.state(model, nnx.Param), optimizer.opt_state))
     before = np.array(model.layers[0].kernel[...])

@@ -21,7 +21,7 @@ def optimizer(**options):
     rules = {
         "gates": lab_jax.binary(groups={-1: 2}, **options),
         "sorted": lab_jax.ternary(per_channel=True, **options),
-        "bits": lab_jax.multibit(3, **options),
+        "bits": lab_jax.multibit(3, block_size=None, **options),
     }
     return lab_jax.lab(0.1, quantizer=rules)
 
@@ -79,5 +79,5 @@ def test_every_way_of_summing_lowers_for_accelerators():
 def test_explicit_axes_need_no_mesh_context():
     mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
     w = jax.device_put(PARAMS["sorted"], NamedSharding(mesh, P("rows")))
-    params, _ = helpers.train(lab_jax.lab(0.0, quantizer=lab_jax.twn(groups={0: 2})), w, 1)
+    params, _ = helpers.train(lab_jax.lab(1e-12, quantizer=lab_jax.twn(groups={0: 2})), w, 1)
     np.testing.assert_allclose(params, lab_jax.twn(groups={0: 2})(PARAMS["sorted"]), rtol=1e-4)

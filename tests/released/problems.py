@@ -27,7 +27,9 @@ OPTIMIZERS = {
         optax.clip_by_global_norm(1.0),
         lab_jax.lab(1e-2, quantizer=lab_jax.ternary(), anneal_steps=STEPS + 4),
     ),
-    "loss_aware": lambda: lab_jax.loss_aware(optax.sgd(0.1, 0.9), quantizer=lab_jax.multibit(3)),
+    "loss_aware": lambda: lab_jax.loss_aware(
+        optax.sgd(0.1, 0.9), quantizer=lab_jax.multibit(3, per_channel=False), clip=np.inf
+    ),
     "kbfgs": lambda: kbfgs_jax.kbfgs(0.02),
     "kbfgs_in_chain": lambda: optax.chain(
         optax.clip_by_global_norm(1.0), kbfgs_jax.kbfgs(0.02, memory=2)

@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import orbax.checkpoint as ocp
 import pytest
 
 import lab_jax
@@ -31,3 +35,18 @@ def test_training_goes_on_from_a_checkpoint_as_the_release_did(name, expected):
         np.testing.assert_array_equal(leaf, expected[f"{name}/latent{jax.tree_util.keystr(path)}"])
     _, losses = problems.trainer(tx)(params, state)
     np.testing.assert_allclose(losses, expected[f"{name}/losses"], rtol=1e-3)
+
+
+def test_a_checkpoint_moves_onto_the_blocks_that_multibit_now_has(expected):
+    tx = lab_jax.loss_aware(optax.sgd(0.1, 0.9), quantizer=lab_jax.multibit(3), clip=np.inf)
+    with ocp.StandardCheckpointer() as checkpointer:
+        stored = checkpointer.restore(Path("states", "loss_aware").resolve())
+    params, like = stored["params"], jax.jit(tx.init)(problems.initial_params())
+    state = lab_jax.upgrade_state(stored["state"], like)
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, like)
+    assert state.count == problems.STEPS
+    assert max(lab_jax.quantization_error(params, state).values()) < 0.03
+    _, losses = problems.trainer(tx)(params, state)
+    assert losses[-1] < 1.1 * expected["loss_aware/losses"][-1]
+    with pytest.raises(ValueError, match="same model and optimizer"):
+        lab_jax.upgrade_state(stored["state"], lab_jax.lab(0.1).init(params))

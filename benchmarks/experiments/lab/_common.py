@@ -44,7 +44,7 @@ METHODS = {
     "LAB2": Method(lab_jax.binary, loss_aware=True, binary_activations=True),
     "TWN": Method(lab_jax.twn),
     "LAT": Method(lab_jax.ternary, loss_aware=True),
-    "LAQ3": Method(functools.partial(lab_jax.multibit, 3), loss_aware=True),
+    "LAQ3": Method(functools.partial(lab_jax.multibit, 3, block_size=None), loss_aware=True),
     "LAQ3-log": Method(functools.partial(lab_jax.multibit, 3, "log"), loss_aware=True),
 }
 PAPER_METHODS = tuple(METHODS)[:7]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,13 +12,19 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
+from _lossax import model
+from _lossax.model import Shape
 from _lossax.sharding import gather
-from _lossax.trees import PyTree
-from lab_jax._src.leaves import Name, by_name, label, replace
-from lab_jax._src.quantizers.grids import LEVEL_BITS, Grid, negative_scale, scale_of
+from _lossax.trees import Path, PyTree, leaf_name
+from lab_jax._src.export.words import bits_for, from_words, to_codes, to_positions, to_words
+from lab_jax._src.leaves import by_name, replace
+from lab_jax._src.quantizers.grids import Alphabet, Grid, Scales, spread
+from lab_jax._src.quantizers.groups import Groups
+from lab_jax._src.quantizers.rules import LEVEL_BITS
+from lab_jax._src.quantizers.sharing import Axes
 from lab_jax._src.state import quantized_leaves
 
-WORD_BITS = 32
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -25,50 +32,90 @@ WORD_BITS = 32
 class PackedArray:
     """A quantized array at a few bits a weight. It is a pytree, so it passes through `jit`.
 
+    It is stored as matrices of (inputs, outputs) whichever way it faces, so a transpose is free.
+
     Attributes:
-        words: uint32 of shape `(bits, ceil(rows / 32), columns)`, with the array seen as a matrix
-            whose columns are its last axis. Bit `i % 32` of `words[b, i // 32, j]` is bit `b`
-            of the position in `alphabet` of the code at `[i, j]`.
-        scale: One for each group, with as many axes as the array.
-        negative_scale: The scale of negative codes if they have their own, or else `None`.
+        words: uint32 of shape `(*stacked layers, ceil(inputs / 32), bits, outputs)`.
+        ordered_scales: Those of `group_scales`, with their axes in the order of `axes`.
         alphabet: The integer codes, in ascending order.
-        shape: The array's shape.
+        groups: The boxes of weights that share a scale; `groups.block` is the shape of one.
+        axes: Which axes hold stacked layers, inputs and outputs.
         dtype: The array's dtype.
     """
 
     words: jax.Array
-    scale: jax.Array
-    negative_scale: jax.Array | None
-    alphabet: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    ordered_scales: Scales
+    alphabet: Alphabet = dataclasses.field(metadata=_STATIC)
+    groups: Groups = dataclasses.field(metadata=_STATIC)
+    axes: Axes = dataclasses.field(metadata=_STATIC)
+    dtype: np.dtype = dataclasses.field(metadata=_STATIC)
+
+    @property
+    def shape(self) -> Shape:
+        """The array's shape."""
+        return self.groups.leaf
 
     @property
     def bits(self) -> int:
-        """Bits a weight."""
+        """Bits a weight, scales aside."""
         return bits_for(self.alphabet)
+
+    @property
+    def scale(self) -> jax.Array:
+        """One for each group, with as many axes as the array."""
+        return self.group_scales().scale
+
+    @property
+    def negative_scale(self) -> jax.Array | None:
+        """The scale of negative codes if they have their own, or else `None`."""
+        return self.group_scales().negative_scale
+
+    @property
+    def offset(self) -> jax.Array | None:
+        """What each group adds to its codes times its scale, or else `None`."""
+        return self.group_scales().offset
+
+    @property
+    def T(self) -> "PackedArray":
+        """The array with its axes reversed."""
+        return self.transpose(range(len(self.shape))[::-1])
+
+    def transpose(self, permutation: Sequence[int]) -> "PackedArray":
+        """Returns the array with its axes permuted; no bit moves."""
+        shapes = (tuple(x[a] for a in permutation) for x in (self.shape, self.groups.block))
+        axes = Axes(*(tuple(permutation.index(a) for a in role) for role in self.axes))
+        return dataclasses.replace(self, groups=Groups(*shapes), axes=axes)  # type: ignore[arg-type]
+
+    def group_scales(self) -> Scales:
+        """Returns `scale`, `negative_scale` and `offset`."""
+        return jax.tree.map(self._restore_order, self.ordered_scales)
 
     def codes(self, dtype: DTypeLike = jnp.int32) -> jax.Array:
         """Returns each weight's integer code."""
-        rows, _ = matrix_shape(self.shape)
-        return to_codes(self.words, self.alphabet, rows, dtype).reshape(self.shape)
+        return _codes(self, dtype)
 
     def scales(self) -> jax.Array:
-        """Returns scales that broadcast against the codes; their product is the array.
+        """Returns scales that broadcast against the codes.
 
-        The product is exact in float32. A narrower array is that product, rounded.
+        The array is their product plus any offsets: exactly in float32, or else rounded.
         """
-        return scale_of(self.codes(), self.scale, self.negative_scale)
+        scales = jax.tree.map(self.groups.spread, self.group_scales())
+        return scales.of_codes(self.codes()).astype(jnp.promote_types(self.dtype, jnp.float32))
+
+    def _restore_order(self, x: jax.Array) -> jax.Array:
+        return jnp.transpose(x, np.argsort(self.axes.order).tolist())
+
+    def _as_array(self, runs: jax.Array) -> jax.Array:
+        """Gives values of shape `(..., runs, 32, outputs)` the array's own axes."""
+        *stack, rows, columns = matrix_shape(self.shape, self.axes)
+        matrices = runs.reshape(*stack, -1, columns)[..., :rows, :]
+        return self._restore_order(matrices.reshape([self.shape[a] for a in self.axes.order]))
 
 
-def bits_for(alphabet: tuple[int, ...]) -> int:
-    """Returns how many bits tell these codes apart."""
-    return (len(alphabet) - 1).bit_length()
-
-
-def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
-    """Returns the rows and columns as which an array is packed."""
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
+def matrix_shape(shape: Shape, axes: Axes) -> Shape:
+    """Returns `(*stacked layers, inputs, outputs)`."""
+    stack, inputs, outputs = ([shape[axis] for axis in role] for role in axes)
+    return (*stack, math.prod(inputs), math.prod(outputs))
 
 
 def is_packed(node: Any) -> bool:
@@ -76,72 +123,65 @@ def is_packed(node: Any) -> bool:
     return isinstance(node, PackedArray)
 
 
-@jax.jit
-def to_words(bits: jax.Array) -> jax.Array:
-    """Packs zeros and ones of shape `(..., rows, columns)` down each column, padding with 0."""
-    *leading, rows, columns = bits.shape
-    padding = [(0, 0)] * len(leading) + [(0, -rows % WORD_BITS), (0, 0)]
-    bits = jnp.pad(bits, padding).reshape(*leading, -1, WORD_BITS, columns).astype(jnp.uint32)
-    shifts = jax.lax.broadcasted_iota(jnp.uint32, bits.shape, bits.ndim - 2)
-    return jax.lax.reduce(bits << shifts, np.uint32(0), jax.lax.bitwise_or, (bits.ndim - 2,))
-
-
-def _split(words: jax.Array) -> jax.Array:
-    """Returns the bits of `(..., count, columns)` words as `(..., count, 32, columns)`."""
-    shape = (*words.shape[:-1], WORD_BITS, words.shape[-1])
-    return (words[..., None, :] >> jax.lax.broadcasted_iota(jnp.uint32, shape, words.ndim - 1)) & 1
-
-
-def _join(split: jax.Array, rows: int) -> jax.Array:
-    return split.reshape(*split.shape[:-3], -1, split.shape[-1])[..., :rows, :]
-
-
 @functools.partial(jax.jit, static_argnums=1)
-def from_words(words: jax.Array, rows: int) -> jax.Array:
-    """Undoes `to_words`, giving booleans."""
-    return _join(_split(words) == 1, rows)
+def _codes(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
+    return packed._as_array(to_codes(from_words(packed.words), packed.alphabet, dtype))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def to_codes(words: jax.Array, alphabet: tuple[int, ...], rows: int, dtype: DTypeLike) -> jax.Array:
-    """Maps words of shape `(bits, ..., count, columns)` to codes of `(..., rows, columns)`."""
-    position = sum(_split(plane) << bit for bit, plane in enumerate(words))
-    if len(words) == 1:
-        codes = jnp.where(position == 1, jnp.array(1, dtype), jnp.array(-1, dtype))
-    else:
-        half = len(alphabet) // 2
-        codes = jnp.int32(position) - half
-        if alphabet[-1] > half:  # Logarithmic: ±1, ±2, ±3 stand for ±1, ±2, ±4.
-            codes = jnp.sign(codes) << jnp.maximum(jnp.abs(codes) - 1, 0)
-    # Reshaping last leaves the compiler a loop that it can vectorize.
-    return _join(codes.astype(dtype), rows)
+@jax.jit
+def positions_of(packed: PackedArray) -> jax.Array:
+    """Returns each code's position in the alphabet, as uint8."""
+    return packed._as_array(from_words(packed.words).astype(jnp.uint8))
 
 
 @jax.jit
 def decode(packed: PackedArray) -> jax.Array:
     """Returns the array that was packed."""
-    return (packed.codes(packed.scale.dtype) * packed.scales()).astype(packed.dtype)
+    scales = jax.tree.map(packed.groups.spread, packed.group_scales())
+    codes = packed.codes(jnp.promote_types(packed.dtype, jnp.float32))
+    return scales.levels(codes).astype(packed.dtype)
 
 
-def _positions(codes: jax.Array, alphabet: tuple[int, ...]) -> jax.Array:
-    """Returns where each code stands in the alphabet; `to_codes` undoes it."""
-    if bits_for(alphabet) == 1:
-        return (codes > 0).astype(jnp.uint8)
-    half = len(alphabet) // 2
-    steps = jnp.sign(codes) * jnp.frexp(codes)[1] if alphabet[-1] > half else codes
-    return (steps + half).astype(jnp.uint8)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def from_positions(
+    positions: jax.Array,
+    scales: Scales,
+    alphabet: Alphabet,
+    groups: Groups,
+    axes: Axes,
+    dtype: DTypeLike,
+) -> PackedArray:
+    """Packs the positions of an array's codes in their alphabet."""
+    matrices = positions.transpose(axes.order).reshape(matrix_shape(groups.leaf, axes))
+    ordered = jax.tree.map(lambda x: x.transpose(axes.order), scales)
+    words = to_words(matrices, bits_for(alphabet))
+    return PackedArray(words, ordered, alphabet, groups, axes, jnp.dtype(dtype))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def encode(w: jax.Array, grid: Grid, groups: Groups, axes: Axes) -> PackedArray:
+    """Packs the levels that are nearest to the weights."""
+    codes = spread(grid, groups).codes(w.astype(jnp.promote_types(w.dtype, jnp.float32)))
+    positions = to_positions(codes, grid.alphabet())
+    return from_positions(positions, Scales.of(grid), grid.alphabet(), groups, axes, w.dtype)
+
+
+def packing_axes(leaf: model.Leaf, groups: Groups) -> Axes:
+    """Returns the axes along which a leaf is likely to be multiplied. They only affect speed.
+
+    Scales that vary along the outputs settle what a name leaves open.
+    """
+    options = [Axes.of(leaf, layout) for layout in (*leaf.layouts, *leaf.possible)]
+    sharing = lambda axes: math.prod(groups.block[axis] for axis in axes.outputs) > 1
+    return min(options or [Axes.of(leaf)], key=sharing)
 
 
 @jax.jit
-def _encode(q: jax.Array, grid: Grid) -> tuple[PackedArray, jax.Array]:
-    """Returns the nearest packed array, and whether it is `q` up to rounding."""
-    alphabet, codes = grid.alphabet(), grid.codes(q.astype(grid.scale.dtype))
-    position = _positions(codes, alphabet).reshape(matrix_shape(q.shape))
-    words = jnp.stack([to_words((position >> bit) & 1) for bit in range(bits_for(alphabet))])
-    packed = PackedArray(words, grid.scale, negative_scale(grid), alphabet, q.shape, q.dtype)
+def _is_packed_as(q: jax.Array, packed: PackedArray) -> jax.Array:
     # `p + (q - p)` can miss q in its last bits after a far jump, such as the first from floats.
-    levels = decode(packed).astype(codes.dtype)
-    return packed, jnp.all(jnp.abs(q - levels) <= jnp.abs(levels).max() * 2.0**-LEVEL_BITS)
+    tolerance = max(2.0**-LEVEL_BITS, float(jnp.finfo(q.dtype).eps))
+    levels = decode(packed).astype(jnp.promote_types(q.dtype, jnp.float32))
+    return jnp.all(jnp.abs(q - levels) <= jnp.abs(levels).max() * tolerance)
 
 
 def pack(params: optax.Params, state: optax.OptState) -> PyTree:
@@ -161,18 +201,19 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
         >>> kernel.codes().tolist(), kernel.scales().tolist()
         ([[1, -1]], [[0.5]])
     """
-    leaves, packed = by_name(params), dict[Name, PackedArray]()
+    leaves, packed = by_name(params), dict[Path, PackedArray]()
+    read = {leaf.path: leaf for leaf in model.read(params)}
     for name, leaf in quantized_leaves(params, state).items():
         # Through the host, so that it does not matter how the leaf is sharded.
         q, grid = jax.device_get(gather((leaves[name], leaf.grid)))
-        packed[name], on_grid = _encode(q, grid)
-        if on_grid:
+        packed[name] = encode(q, grid, leaf.groups, packing_axes(read[name], leaf.groups))
+        if _is_packed_as(q, packed[name]):
             continue
         if not np.isfinite(q).all():
-            raise ValueError(f"The leaf {label(name)} is not finite: training has diverged.")
+            raise ValueError(f"The leaf {leaf_name(name)} is not finite: training has diverged.")
         raise ValueError(
-            f"The leaf {label(name)} is not on its grid. That happens before the first step "
-            "without `lab_jax.init`, during annealing, with the state of another step, after "
+            f"The leaf {leaf_name(name)} is not on its grid. That happens without `lab_jax.init` "
+            "until a step moves it, during annealing, with the state of another step, after "
             "averaging, or when a transformation follows ours in the chain. To export the "
             "quantized weights, pack `lab_jax.quantized_params(params, state)`."
         )

@@ -2,61 +2,54 @@
 
 A grid is a named tuple of small arrays, and its type says how weights are rounded. So the
 optimizer's state describes itself to `pack` and `summary`, yet any checkpointer can store it.
-Codes are computed as floats, which lets a NaN weight show in the result.
+`codes` needs a grid that broadcasts against the weights, from `spread`. Codes are computed as
+floats, which lets a NaN weight show in the result.
 """
 
 import functools
 import itertools
-from typing import NamedTuple, TypeAlias
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
+from _lossax.model import Shape
 from lab_jax._src.activations import sign
-from lab_jax._src.quantizers.groups import spread
+from lab_jax._src.quantizers.groups import Groups
 
-# `p + (q - p)` is exactly `q` in float32 if both have 16 significant bits and lie within a
-# factor of 128, and optax can move the parameters in no other way.
-LEVEL_BITS = 16
+Alphabet: TypeAlias = tuple[int, ...]  # The codes, in ascending order.
 
 
-def round_scale(scale: jax.Array, dtype: DTypeLike, code_bits: int = 0) -> jax.Array:
-    """Rounds a scale to fit `dtype`, and its products with the codes to fit `LEVEL_BITS`."""
-    mantissa_bits = min(LEVEL_BITS - code_bits - 1, jnp.finfo(dtype).nmant)
-    return jax.lax.reduce_precision(scale, jnp.finfo(scale.dtype).nexp, mantissa_bits)
+def divide(numerator: jax.Array, denominator: Any) -> jax.Array:
+    """Takes 0 / 0 for 0, but lets NaN through."""
+    return numerator / jnp.where(denominator == 0, 1, denominator)
 
 
-def in_steps(magnitude: jax.Array, scale: jax.Array) -> jax.Array:
-    """Divides by each group's scale, which is 0 only for a group of zeros."""
-    return magnitude / spread(jnp.where(scale == 0, 1, scale), magnitude.shape)
-
-
-def nearest_integer(x: jax.Array, top: int) -> jax.Array:
-    """Rounds `x >= 0` to one of 0, 1, 2, ..., `top`; ties go toward zero."""
-    return jnp.clip(jnp.ceil(x - 0.5), 0, top)
-
-
-def nearest_power(x: jax.Array, top: int) -> jax.Array:
-    """Rounds `x >= 0` to one of 0, 1, 2, 4, ..., `top`; ties go toward zero."""
-    # Rounding log2(x) would put the boundaries at geometric means, which are not nearest.
-    code = nearest_integer(x, 1)
-    for low, high in itertools.pairwise(2**power for power in range(top.bit_length())):
+def nearest(x: jax.Array, alphabet: Sequence[int]) -> jax.Array:
+    """Rounds `x` to the nearest code; ties go to the lower one."""
+    if alphabet[-1] - alphabet[0] < len(alphabet):
+        return jnp.clip(jnp.ceil(x - 0.5), alphabet[0], alphabet[-1])
+    code = jnp.clip(x, alphabet[0], alphabet[0])
+    for low, high in itertools.pairwise(alphabet):
         code = jnp.where(x > (low + high) / 2, high, code)
     return code
 
 
-def _signed(code: jax.Array, w: jax.Array) -> jax.Array:
-    # No -0.0: it would not survive `p + (q - p)`, and exports are compared bit for bit.
-    return jnp.where((w < 0) & (code > 0), -code, code)
+def _symmetric_codes(w: jax.Array, scale: jax.Array, alphabet: Alphabet) -> jax.Array:
+    code = nearest(divide(jnp.abs(w), scale), alphabet[len(alphabet) // 2 :])
+    return jnp.where(w < 0, -code, code)
 
 
 class BinaryGrid(NamedTuple):
     """The levels `scale * {-1, +1}`."""
 
-    scale: jax.Array  # One per group; float32 or wider, as in every grid.
+    scale: jax.Array  # One per group.
 
-    def alphabet(self) -> tuple[int, ...]:
+    def alphabet(self) -> Alphabet:
         return (-1, 1)
 
     def codes(self, w: jax.Array) -> jax.Array:
@@ -67,13 +60,13 @@ class TernaryGrid(NamedTuple):
     """The levels `scale * {-1, 0, +1}`."""
 
     scale: jax.Array
-    threshold: jax.Array  # One per group: magnitudes up to this become 0.
+    threshold: jax.Array  # Magnitudes up to this become 0.
 
-    def alphabet(self) -> tuple[int, ...]:
+    def alphabet(self) -> Alphabet:
         return (-1, 0, 1)
 
     def codes(self, w: jax.Array) -> jax.Array:
-        return jnp.where(jnp.abs(w) <= spread(self.threshold, w.shape), 0, sign(w))
+        return jnp.where(jnp.abs(w) <= self.threshold, 0, sign(w))
 
 
 class TwoScaleGrid(NamedTuple):
@@ -82,11 +75,11 @@ class TwoScaleGrid(NamedTuple):
     scale: jax.Array
     negative_scale: jax.Array
 
-    def alphabet(self) -> tuple[int, ...]:
+    def alphabet(self) -> Alphabet:
         return (-1, 0, 1)
 
     def codes(self, w: jax.Array) -> jax.Array:
-        return jnp.where(jnp.abs(w) <= scale_of(w, self.scale, self.negative_scale) / 2, 0, sign(w))
+        return jnp.where(jnp.abs(w) <= Scales.of(self).of_codes(w) / 2, 0, sign(w))
 
 
 class LinearGrid(NamedTuple):
@@ -96,44 +89,132 @@ class LinearGrid(NamedTuple):
     fitted: jax.Array  # The scale before rounding, which would swallow its small changes.
     magnitudes: jax.Array  # The k positive codes, int32. The length is known while tracing.
 
-    def alphabet(self) -> tuple[int, ...]:
+    def alphabet(self) -> Alphabet:
         return tuple(range(-len(self.magnitudes), len(self.magnitudes) + 1))
 
     def codes(self, w: jax.Array) -> jax.Array:
-        return _signed(nearest_integer(in_steps(jnp.abs(w), self.scale), self.alphabet()[-1]), w)
+        return _symmetric_codes(w, self.scale, self.alphabet())
 
 
-class LogGrid(NamedTuple):
-    """The levels `scale * {0, ±1, ±2, ±4, ..., ±2^(k-1)}`; the fields are `LinearGrid`'s."""
+class LogGrid(LinearGrid):
+    """The levels `scale * {0, ±1, ±2, ±4, ..., ±2^(k-1)}`."""
 
-    scale: jax.Array
-    fitted: jax.Array
-    magnitudes: jax.Array
-
-    def alphabet(self) -> tuple[int, ...]:
+    def alphabet(self) -> Alphabet:
         powers = [2**power for power in range(len(self.magnitudes))]
         return tuple(sorted([0, *powers, *(-power for power in powers)]))
 
+
+class FullGrid(LinearGrid):
+    """The levels `scale * {-k - 1, ..., k}`. The scale's sign turns the longer side either way."""
+
+    def alphabet(self) -> Alphabet:
+        return tuple(range(-len(self.magnitudes) - 1, len(self.magnitudes) + 1))
+
     def codes(self, w: jax.Array) -> jax.Array:
-        return _signed(nearest_power(in_steps(jnp.abs(w), self.scale), self.alphabet()[-1]), w)
+        return nearest(divide(w, self.scale), self.alphabet())
 
 
-Grid: TypeAlias = BinaryGrid | TernaryGrid | TwoScaleGrid | LinearGrid | LogGrid
+class NormalGrid(FullGrid):
+    """k negative and k + 1 positive normal quantiles and 0, in 256ths of the largest: NF4."""
+
+    def alphabet(self) -> Alphabet:
+        k = len(self.magnitudes)
+        last = 1 - (1 / (2 * k + 1) + 1 / (2 * k + 2)) / 4  # QLoRA's outermost probability.
+        quantile = statistics.NormalDist().inv_cdf
+        shares = [*np.linspace(1 - last, 0.5, k + 1), *np.linspace(0.5, last, k + 2)[1:]]
+        return tuple(round(256 * quantile(share) / quantile(last)) for share in shares)
 
 
-def negative_scale(grid: Grid) -> jax.Array | None:
-    """Returns the scale of the negative codes if they have their own."""
-    return grid.negative_scale if isinstance(grid, TwoScaleGrid) else None
+class OffsetGrid(NamedTuple):
+    """The levels `scale * {0, 1, ..., k} + offset`."""
+
+    scale: jax.Array
+    offset: jax.Array
+    fitted: jax.Array
+    magnitudes: jax.Array
+
+    def alphabet(self) -> Alphabet:
+        return tuple(range(len(self.magnitudes) + 1))
+
+    def codes(self, w: jax.Array) -> jax.Array:
+        return nearest(divide(w - self.offset, self.scale), self.alphabet())
 
 
-def scale_of(x: jax.Array, scale: jax.Array, negative: jax.Array | None) -> jax.Array:
-    """Returns the scale that applies to each weight or code, ready to broadcast."""
-    if negative is None:
-        return spread(scale, x.shape)
-    return jnp.where(x < 0, spread(negative, x.shape), spread(scale, x.shape))
+Grid: TypeAlias = BinaryGrid | TernaryGrid | TwoScaleGrid | LinearGrid | OffsetGrid
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def project(grid: Grid, w: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Rounds weights to the grid."""
-    return (grid.codes(w) * scale_of(w, grid.scale, negative_scale(grid))).astype(dtype)
+class Scales(NamedTuple):
+    """The part of a grid that turns codes into levels."""
+
+    scale: jax.Array
+    negative_scale: jax.Array | None = None
+    offset: jax.Array | None = None
+
+    @classmethod
+    def of(cls, grid: Any) -> "Scales":
+        return cls(grid.scale, *(getattr(grid, field, None) for field in cls._fields[1:]))
+
+    def of_codes(self, codes: jax.Array) -> jax.Array:
+        """Returns the scale that applies to each code."""
+        if self.negative_scale is None:
+            return self.scale
+        return jnp.where(codes < 0, self.negative_scale, self.scale)
+
+    def levels(self, codes: jax.Array) -> jax.Array:
+        """Returns scale * codes + offset, in the dtype of `codes`."""
+        # No -0.0: it would not survive `p + (q - p)`, and exports are compared bit for bit.
+        levels = jnp.where(codes == 0, 0, codes * self.of_codes(codes).astype(codes.dtype))
+        return levels if self.offset is None else levels + self.offset.astype(codes.dtype)
+
+
+def map_groups(fn: Callable[..., jax.Array], grid: Any, *others: Grid) -> Grid:
+    """Applies a function to the fields that hold a value for each group."""
+    fields = (field for field in grid._fields if field != "magnitudes")
+    return grid._replace(**{f: fn(*(getattr(x, f) for x in (grid, *others))) for f in fields})
+
+
+def with_scales(grid: Any, scales: Scales) -> Grid:
+    """Returns the grid that rounds to the nearest of these levels."""
+    values = scales._asdict() | {"fitted": scales.scale, "threshold": scales.scale / 2}
+    fields = (field for field in grid._fields if field in values)
+    return grid._replace(**{f: values[f].astype(getattr(grid, f).dtype) for f in fields})
+
+
+def spread(grid: Grid, groups: Groups) -> Grid:
+    """Returns the grid with fields that broadcast against the leaf."""
+    return map_groups(groups.spread, grid)
+
+
+def round_to(grid: Grid, w: jax.Array) -> jax.Array:
+    """Rounds weights to a grid that broadcasts against them."""
+    return Scales.of(grid).levels(grid.codes(w))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 3))
+def project(grid: Grid, groups: Groups, w: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Rounds a leaf to its grid."""
+    return round_to(spread(grid, groups), w).astype(dtype)
+
+
+class RaggedGrid(NamedTuple):
+    """A grid in the state whose last blocks are short, so that its shape does not tell them."""
+
+    grid: Grid
+    block: jax.Array  # Booleans in the shape of a whole block, which is known while tracing.
+
+
+def to_state(grid: Grid, groups: Groups) -> Grid | RaggedGrid:
+    """Returns a leaf's entry in `LossAwareState.grids`."""
+    return RaggedGrid(grid, jnp.zeros(groups.block, bool)) if groups.ragged else grid
+
+
+def from_state(entry: Grid | RaggedGrid, shape: Shape) -> tuple[Grid, Groups]:
+    """Undoes `to_state`, for a leaf of this shape."""
+    if isinstance(entry, RaggedGrid):
+        return entry.grid, Groups(shape, entry.block.shape)
+    return entry, Groups.equal(shape, entry.scale.shape)
+
+
+def is_grid(node: Any) -> bool:
+    """Whether a node of `LossAwareState.grids` belongs to one leaf."""
+    return isinstance(node, Grid | RaggedGrid)

@@ -1,4 +1,6 @@
 import json
+import zlib
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +49,8 @@ def test_a_binary_kernel_takes_one_bit_a_weight(path):
         (lab_jax.twn(per_channel=True), (3, 3, 1, 8)),
         (RULES["two_scales"](groups={0: 2}), (66, 3)),
         (lab_jax.multibit(5), (33, 4)),
+        (lab_jax.multibit(7, zero_point=True, scale_dtype="float16"), (48, 3)),
+        (lab_jax.multibit(4, "normal"), (3, 3, 20, 2)),
         (lab_jax.multibit(6, "log"), (33, 4)),
     ],
 )
@@ -57,16 +61,16 @@ def test_any_shape_and_rule_reloads_bit_for_bit_at_the_reported_size(rule, shape
     assert payload_size(path) == lab_jax.summary(params, state).packed_bytes
 
 
-def test_version_one_is_laid_out_as_documented(path):
+def test_the_file_is_laid_out_as_documented(path):
     w = np.float32([[1, -1, -1], [1, 1, -1], [-1, -1, 1]]) / 2
     lab_jax.save(path, lab_jax.pack(*lab_jax.init(lab_jax.lab(0.1), {"w": w})))
     with safetensors.safe_open(path, "numpy") as file:
         assert file.get_tensor("w:bits").tolist() == [[0b00011001, 0b1]]
         assert file.get_tensor("w:scale").tolist() == [[0.5]]
         metadata = file.metadata()
-    assert (metadata["format"], metadata["version"]) == ("lab_jax", "1")
+    assert (metadata["format"], metadata["version"]) == ("lab_jax", "2")
     entry = {"path": ["w"], "shape": [3, 3], "dtype": "float32", "alphabet": [-1, 1]}
-    assert json.loads(metadata["leaves"]) == [entry]
+    assert json.loads(metadata["header"]) == [entry | {"block": [3, 3], "axes": [[], [0], [1]]}]
 
 
 def test_other_leaves_and_the_structure_survive(small, path):
@@ -111,8 +115,8 @@ def rewrite_metadata(path, **changes):
         (lambda p: p.write_bytes(b""), "truncated"),
         (lambda p: p.write_text("some other kind of file"), "not a safetensors file"),
         (lambda p: safetensors.numpy.save_file({"w": normal(2)}, p), "not one from `lab_jax.save`"),
-        (lambda p: rewrite_metadata(p, version="2"), "version 2.*upgrade"),
-        (lambda p: rewrite_metadata(p, leaves="[]"), "damaged"),
+        (lambda p: rewrite_metadata(p, version="3"), "version 3.*upgrade"),
+        (lambda p: rewrite_metadata(p, header="[]"), "damaged"),
         (lambda p: p.write_bytes(p.read_bytes()[:-2] + b"\xff\xff"), "damaged"),
     ],
 )
@@ -145,3 +149,25 @@ def test_a_refused_save_keeps_the_old_file(small, path):
         with pytest.raises((ValueError, TypeError), match=message):
             lab_jax.save(path, tree)
     assert path.read_bytes() == before
+
+
+class Head(NamedTuple):
+    bias: np.ndarray
+    value: np.ndarray
+
+
+def write_version_one(path, tensors, paths):
+    listing = json.dumps([{"path": each} for each in paths])
+    checksum = zlib.crc32(listing.encode() + b"".join(x.tobytes() for x in tensors.values()))
+    metadata = {"format": "lab_jax", "version": "1", "leaves": listing}
+    safetensors.numpy.save_file(tensors, path, metadata | {"checksum": f"{checksum:08x}"})
+
+
+def test_a_field_called_value_comes_back_from_version_one_which_dropped_its_name(path):
+    head = Head(normal(2), normal(2, 2))
+    write_version_one(path, {"a": head.value, "a/bias": head.bias}, [["a", "bias"], ["a"]])
+    assert_same_bits(lab_jax.load(path, like={"a": head}), {"a": head})
+    assert_same_bits(lab_jax.load(path), {"a": head._asdict()})
+    write_version_one(path, {"a": head.value, "a/biar": head.bias}, [["a", "bias"], ["a"]])
+    with pytest.raises(ValueError, match="damaged at the tensor a/bias"):
+        lab_jax.load(path)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import chex
@@ -10,7 +11,7 @@ import pytest
 from hypothesis.extra.numpy import arrays
 
 import lab_jax
-from tests.lab_jax.helpers import RULES, error, normal
+from tests.lab_jax.helpers import RULES, error, normal, start
 
 W, D = np.float32([0.9, -0.5, 0.1, -0.1]), np.float32([1, 3, 2, 2])
 ROUNDING = 2.0**-15  # Scales keep 16 significant bits.
@@ -72,7 +73,7 @@ def test_multibit_has_nearest_codes_and_nearly_the_best_scale(bits, spacing, mag
     w, d = normal(4000), np.exp(normal(4000, seed=1))
     grid = np.array(sorted([0, *magnitudes, *(-m for m in magnitudes)])) / max(magnitudes)
     nearest = lambda top: top * grid[np.abs(w[:, None] - top * grid).argmin(1)]
-    q = np.asarray(lab_jax.multibit(bits, spacing)(w, d))
+    q = np.asarray(lab_jax.multibit(bits, spacing, block_size=None)(w, d))
     # Boundaries at geometric means would fail this; the ternary formula for the scale, the next.
     np.testing.assert_allclose(q, nearest(np.float64(q.max())), rtol=1e-6)
     assert error(q, w, d) < 1.02 * min(error(nearest(top), w, d) for top in np.arange(1, 5, 0.02))
@@ -159,3 +160,47 @@ def test_stacked_layers_with_fused_gates(rule, rows):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lab_jax.binary,
+        lab_jax.twn,
+        lab_jax.ternary,
+        functools.partial(lab_jax.multibit, 3),
+        functools.partial(lab_jax.multibit, 3, zero_point=True),
+    ],
+)
+def test_each_block_is_quantized_as_if_alone_and_the_last_may_be_short(rule):
+    w, d = normal(48, 3) * np.float32([1] * 32 + [100] * 16)[:, None], np.exp(normal(48, 3, seed=1))
+    q = rule(block_size=32)(w, d)
+    for rows in (np.s_[:32], np.s_[32:]):
+        alone = rule(block_size=32)(w[rows], d[rows])
+        expected = error(alone, w[rows], d[rows])
+        assert error(q[rows], w[rows], d[rows]) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("bits", [2, 4])
+def test_all_levels_come_near_the_best_scale_of_either_sign(bits):
+    w, half = normal(32, 200), 2 ** (bits - 1)
+    rounded = lambda scale: np.clip(np.round(w / scale), -half, half - 1) * scale
+    scales = np.outer(np.linspace(-1.5, 1.5, 600), np.abs(w).max(0) / half)
+    best = np.min([((rounded(scale) - w) ** 2).sum(0) for scale in scales], 0).sum()
+    q = lab_jax.multibit(bits)(w)
+    assert max(len(np.unique(column)) for column in q.T) == 2**bits
+    assert best <= error(q, w, 1) < 1.07 * best
+
+
+def test_a_zero_point_finds_a_grid_that_lies_to_one_side():
+    w = 5 + np.float32(np.arange(64).reshape(32, 2) // 2 % 8) / 4
+    np.testing.assert_array_equal(lab_jax.multibit(3, zero_point=True)(w), w)
+
+
+def test_normal_spacing_has_the_levels_of_nf4():
+    nf4 = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]
+    nf4 += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.7230, 1]
+    packed = lab_jax.pack(
+        *start(lab_jax.lab(0.1, quantizer=lab_jax.multibit(4, "normal")), W[None])
+    )
+    np.testing.assert_allclose(np.divide(packed.alphabet, 256), nf4, atol=0.002)

@@ -52,6 +52,8 @@ def test_the_methods_for_accelerators_equal_it_too(batch, binary_inputs, monkeyp
         RULES["two_scales"](per_channel=True),
         lab_jax.multibit(8),
         lab_jax.multibit(5, "log"),
+        lab_jax.multibit(3, zero_point=True),
+        lab_jax.multibit(4, "normal", block_size=16),
     ],
 )
 def test_every_rule_equals_the_float_product(rule, binary_inputs):
@@ -113,4 +115,4 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="last axis of 70"):
         lab_jax.matmul(normal(71), packed)
     with pytest.raises(ValueError, match="must be a matrix"):
-        lab_jax.matmul(normal(2), kernels(lab_jax.binary(), (2, 2, 2))[1])
+        lab_jax.matmul(normal(2), kernels(lab_jax.binary(), (2, 2, 2, 2))[1])
