@@ -4,12 +4,13 @@ from _lossax.model import Layout
 from kbfgs_jax._src.alias import kbfgs, scale_by_kbfgs
 from kbfgs_jax._src.papers.goldfarb_2020 import kbfgs_2020
 from kbfgs_jax._src.papers.ren_2021 import kbfgs_2021
+from kbfgs_jax._src.state import KBFGSState
 from kbfgs_jax._src.statistics.passes import differentiate
 from kbfgs_jax._src.tools.describe import Description, Treatment, describe, find_layouts
 from kbfgs_jax._src.tools.factor_shardings import factor_shardings
 from kbfgs_jax._src.tools.tuning import Trial, Tuning, tune
+from kbfgs_jax._src.tools.upgrade import upgrade_state
 from kbfgs_jax._src.tools.warm_start import warm_start
-from kbfgs_jax._src.transform import KBFGSState
 
 __all__ = [
     "Description",
@@ -27,5 +28,6 @@ __all__ = [
     "kbfgs_2021",
     "scale_by_kbfgs",
     "tune",
+    "upgrade_state",
     "warm_start",
 ]

@@ -108,6 +108,11 @@ def _remat_options(eqn: Equation) -> dict[str, Any] | None:
     return eqn.params if eqn.primitive.name == "remat2" else None
 
 
+def is_remat(eqn: Equation) -> bool:
+    """Whether the equation is a call whose intermediate values the backward pass recomputes."""
+    return _remat_options(eqn) is not None
+
+
 def has_custom_derivative(eqn: Equation) -> bool:
     """Whether an equation is a call whose derivative need not be that of its body."""
     if _high_level(eqn):

@@ -55,6 +55,7 @@ class Trace:
         readers: For each leaf, the names of the operations that read it, other than as a kernel.
         hidden: For each leaf that enters control flow which cannot be opened, that flow's name.
         merges: Whether XLA can merge an evaluation with the user's own at the same parameters.
+        rematerializes: Whether a layer call lies under `remat`.
         body: The program.
         shapes: The shapes and dtypes of the function's results, as a tree.
     """
@@ -65,7 +66,7 @@ class Trace:
         self.entrywise: list[list[tuple[str, View]]] = [[] for _ in leaves]
         self.readers: list[set[str]] = [set() for _ in leaves]
         self.hidden: dict[int, str] = {}
-        self.merges = True
+        self.merges, self.rematerializes = True, False
         self._numbers = itertools.count()
         values = [
             _Value(_Source.WEIGHTS, [(number, views.whole(leaf.shape))])
@@ -114,6 +115,7 @@ class Trace:
         if (program := jaxpr.call_body(eqn)) is not None and _can_open(eqn, program):
             body, results = self._walk(program, values, loops)
             self.merges &= not body.steps or name == "jit"
+            self.rematerializes |= bool(body.steps) and jaxpr.is_remat(eqn)
             return body, results
         if name in ("add", "sub", "mul", "div"):
             return None, [_Value(source, self._arithmetic(eqn, values))]

@@ -1,121 +1,105 @@
-"""What sets the length of the recommended step: a bound for each layer, and one for the model."""
+"""The length of a step: the learning rate, under a cap that follows what the last step did.
+
+Let D be the last direction, M the momentum that it came from, and G the present gradient. Along
+−D, the loss was predicted to fall with the slope ⟨M, D⟩, and at the step's end it still falls
+with the slope ⟨G, D⟩. G is from a batch that the step had not seen, so their ratio
+
+    ρ = ⟨G, D⟩ / ⟨M, D⟩
+
+is positive if the step was too short on held-out data, and negative if it passed the minimum.
+Aiming at ρ = 0 is greedy, and long runs do better with longer steps. So a step may overshoot by
+as much as the average step so far has gained:
+
+    cap ← cap · exp(0.2 (ρ + τ)),    τ = mean decrease of the loss a step / predicted decrease.
+
+A model that gains little, such as a trained one, thus keeps short steps, and τ fades as a run
+converges. Only gradients enter, and only in ratios: the loss's level and scale do not matter,
+and nothing is evaluated twice.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
 
+from _lossax.trees import PyTree
 from kbfgs_jax._src.linalg.bfgs import divide
-from kbfgs_jax._src.linalg.block_bfgs import orthonormalizer, product
 
-PEAKS = 16  # The singular values of a layer's direction that are tracked and levelled.
-_DEEPEST_CUT = 0.01  # Below this share of the largest, a singular value may be mere rounding.
-_STEEPEST = 4.0  # The largest singular value, over that of an orthogonal matrix of equal norm.
-_STIR = 0.01  # Noise in the tracked vectors, so that they can find a direction that is new.
-
-_SHARE = 0.04  # Of the loss, which one step may always promise to remove.
-_FIRST_RATE = 0.03  # The limit on the learning rate starts here,
-_GROWTH = 1.2  # and rises by at most this factor a step.
-_LEAST_FIRST_RATE = 0.005
-_MEMORY = 0.7  # The decay of the two averages in `Budget`.
-_SPIKE = 3.0  # A batch's loss counts as at most this many times the average above it.
+FIRST_CAP = 0.003  # About what Adam at a fine-tuning rate of 1e-4 moves a unit with 1000 weights.
+_GAIN = 0.2  # The cap then changes over about as many steps as the momentum averages.
+_LARGEST_RATIO = 2.0  # Of |ρ + τ| and τ. Steps that only oscillate have ρ near −6, so they shrink.
+_PRIOR_STEPS = 20  # Added to the steps in the mean decrease, so that the first few earn little.
 
 
-def norm(blocks: jax.Array) -> jax.Array:
-    """Returns the Frobenius norms of a stack of matrices, with the shape (stack, 1, 1)."""
-    return jnp.sqrt(jnp.square(blocks).sum(axis=(1, 2), keepdims=True))
+class StepSizeState(NamedTuple):
+    """The cap, and what is needed to judge the last step. Unless noted, fields are scalars."""
+
+    cap: jax.Array
+    decrease: jax.Array  # Σ rate ⟨G, D⟩, which for a convex loss is at most its true decrease.
+    best_decrease: jax.Array  # The largest that `decrease` has been.
+    rate: jax.Array  # The last step's rate, after the cap.
+    gradient_norm: jax.Array  # Of the last step's gradient.
+    direction: PyTree  # D, shaped like the parameters. Only its products matter, so bfloat16.
+    slopes: jax.Array  # ⟨M, D⟩ of each leaf: (leaves + 1,), since Orbax refuses an empty array.
+    checksums: jax.Array  # Of each leaf's bits before the last step: (leaves + 1,), uint32.
 
 
-def peak_count(inputs: int, outputs: int) -> int:
-    return max(1, min(PEAKS, min(inputs, outputs) // 2))
+def init(params: PyTree, dtype: jnp.dtype) -> StepSizeState:
+    zero, leaves = lambda: jnp.zeros((), dtype), len(jax.tree.leaves(params)) + 1
+    direction = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.bfloat16), params)
+    by_leaf = jnp.zeros(leaves, dtype), jnp.zeros(leaves, jnp.uint32)
+    return StepSizeState(zero() + FIRST_CAP, zero(), zero(), zero(), zero(), direction, *by_leaf)
 
 
-def level(blocks: jax.Array, peaks: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Cuts the leading singular values down to the least of them, and scales to a norm of one.
-
-    A few directions would otherwise take the whole step, and oscillate. They change slowly, so one
-    round of subspace iteration a step keeps track of them. A matrix of too low a rank to spread
-    its norm comes out shorter than one.
-
-    Args:
-        blocks: Matrices (stack, inputs, outputs).
-        peaks: The last estimate of their leading right singular vectors (stack, count, outputs).
-        noise: Random numbers, of at least the shape (count, outputs).
-
-    Returns:
-        The levelled matrices, and the new estimate.
-    """
-    _, count, outputs = peaks.shape
-    left = (peaks + _STIR / outputs**0.5 * noise[None, :count, :outputs]) @ blocks.mT
-    left = product(orthonormalizer(product(left, left.mT), _DEEPEST_CUT**2), left)
-    right = product(left, blocks)
-    values = jnp.linalg.norm(right, axis=2, keepdims=True)
-    height = jnp.maximum(values.min(1, keepdims=True), _DEEPEST_CUT * values.max(1, keepdims=True))
-    right = divide(right, values)
-    blocks = blocks - product(left.mT, jnp.maximum(values - height, 0) * right)
-    length = jnp.maximum(norm(blocks), height * min(blocks.shape[1:]) ** 0.5 / _STEEPEST)
-    return blocks * divide(1, length), right
+# Functions of one leaf are jitted, so that a deep model traces each once for a shape.
+@jax.jit
+def _product(x: jax.Array, direction: jax.Array) -> jax.Array:
+    return jnp.sum(x * direction)
 
 
-class Budget(NamedTuple):
-    """How much of the loss one step may promise to remove, to first order.
+@jax.jit
+def _checksum(leaf: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(leaf.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
 
-    A step that is too long promises much and delivers nothing. Bounding the promise by a small
-    share of the loss, plus what steps have lately delivered, stops that at any learning rate, and
-    shortens the steps as the loss falls. All fields are scalars.
-    """
 
-    loss: jax.Array  # A moving average; zero until the first batch.
-    progress: jax.Array  # A moving average of its fall in one step.
-    highest: jax.Array  # Its largest magnitude so far.
-    signed: jax.Array  # Whether a loss was negative, so that nearing zero means nothing.
-    rate: jax.Array  # The last limit on the learning rate.
+def _by_leaf(values: PyTree, dtype: jnp.dtype) -> jax.Array:
+    return jnp.array([*jax.tree.leaves(values), 0], dtype)
 
-    @classmethod
-    def empty(cls, dtype: jnp.dtype) -> "Budget":
-        zero = lambda: jnp.zeros((), dtype)
-        return cls(zero(), zero(), zero(), jnp.zeros((), bool), jnp.full((), _FIRST_RATE, dtype))
 
-    def record(self, loss: jax.Array, steps: jax.typing.ArrayLike) -> "Budget":
-        """Takes in a batch's loss, `steps` steps after the last. One not finite is ignored."""
-        loss = jnp.where(jnp.isfinite(loss), loss, self.loss).astype(self.loss.dtype)
-        before = jnp.where(self.loss == 0, loss, self.loss)
-        fall = (1 - _MEMORY) * jnp.maximum(before - loss, -_SPIKE * jnp.abs(before))
-        return Budget(
-            before - fall,
-            _MEMORY * self.progress + (1 - _MEMORY) * fall / steps,
-            jnp.maximum(self.highest, jnp.abs(before - fall)),
-            self.signed | (loss < 0),
-            self.rate,
-        )
+def update(
+    state: StepSizeState,
+    count: jax.Array,
+    learning_rate: ArrayLike,
+    params: PyTree,
+    unit_gradient: PyTree,
+    gradient_norm: jax.Array,
+    momentum: PyTree,
+    direction: PyTree,
+) -> StepSizeState:
+    """Judges the last step, and returns the state whose `rate` is for the new `direction`."""
+    dtype = state.cap.dtype
+    checksums = _by_leaf(jax.tree.map(_checksum, params), jnp.uint32)
+    # A leaf that a later transformation froze keeps its slope, which would raise the cap for ever.
+    # If none moved, the step was lost to rounding, and the cap should rise.
+    moved = checksums != state.checksums
+    moved |= ~moved.any()
+    end_slopes = _by_leaf(jax.tree.map(_product, unit_gradient, state.direction), dtype)
+    slope, end_slope = (jnp.sum(x, where=moved) for x in (state.slopes, end_slopes))
+    ratio = divide(end_slope, slope)
 
-    def limit(self, slope: jax.Array, first: jax.Array) -> tuple[jax.Array, "Budget"]:
-        """Returns the highest safe rate for a direction of this slope, and the budget after it."""
-        # A loss may start at zero and be meant to fall below. So the first step is never held
-        # under a small rate, and what it promises also counts towards the loss's size.
-        least = jnp.where(first, _LEAST_FIRST_RATE * slope, 0)
-        highest = jnp.maximum(self.highest, least / _SHARE)
-        size = jnp.where(self.signed, highest, self.loss)
-        allowance = jnp.maximum(_SHARE * size + jnp.maximum(self.progress, 0), least)
-        # Where an oscillation turns, the slope is small for a moment, so the limit rises slowly.
-        limit = jnp.minimum(_GROWTH * self.rate, divide(allowance, slope))
-        # One wild batch shortens its own step in full, but those after it by half at most.
-        rate = jnp.where(slope > 0, jnp.maximum(limit, self.rate / 2), self.rate)
-        rate = jnp.maximum(rate, jnp.finfo(rate.dtype).eps ** 2)
-        return limit, self._replace(highest=highest, rate=rate)
+    # With the smaller of the two norms, one wild batch cannot pass for a great decrease.
+    predicted = state.rate * slope * jnp.minimum(gradient_norm, state.gradient_norm)
+    decrease = state.decrease + ratio * predicted
+    best = jnp.maximum(state.best_decrease, decrease)
+    mean_decrease = best / (count.astype(dtype) + _PRIOR_STEPS)
+    tolerance = jnp.minimum(divide(mean_decrease, predicted), _LARGEST_RATIO)
+    change = jnp.clip(ratio + tolerance, -_LARGEST_RATIO, _LARGEST_RATIO)
 
-    def brake(
-        self, limit: jax.Array, slope: jax.Array, loss: jax.Array, rate: jax.typing.ArrayLike
-    ) -> tuple[jax.Array, "Budget"]:
-        """Lowers `limit` where a step would promise over twice this batch's whole `loss`.
-
-        On separable data the loss falls far faster than its average, down to rounding. Steps of
-        full length along what is left of the gradient would then undo the training.
-        """
-        # Twice the loss is the exact step on a parabola, and lets a loss pass through zero.
-        ceiling = divide(2 * loss, slope)
-        binds = ~self.signed & (slope > 0) & (ceiling < limit)
-        after = jnp.maximum(ceiling, jnp.minimum(self.rate, rate) / 2).astype(self.rate.dtype)
-        after = jnp.maximum(after, jnp.finfo(after.dtype).eps ** 2)
-        budget = self._replace(rate=jnp.where(binds, after, self.rate))
-        return jnp.where(binds, ceiling, limit), budget
+    # A cap far above the rate would take many steps to bind, and one of zero could never rise.
+    cap = jnp.clip(state.cap, jnp.finfo(dtype).eps ** 2, jnp.maximum(learning_rate, FIRST_CAP))
+    cap *= jnp.exp(_GAIN * jnp.where((slope > 0) & (gradient_norm > 0), change, 0))
+    slopes = _by_leaf(jax.tree.map(_product, momentum, direction), dtype)
+    rate = jnp.minimum(learning_rate, cap)
+    return StepSizeState(cap, decrease, best, rate, gradient_norm, direction, slopes, checksums)

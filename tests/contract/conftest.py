@@ -17,16 +17,3 @@ def family(request):
 @pytest.fixture
 def params():
     return make_params()
-
-
-# Tests that the subjects whose names start so do not pass yet.
-PENDING = {
-    "test_05_frozen": ("kbfgs",),
-}
-
-
-@pytest.fixture(autouse=True)
-def _skip_pending(request):
-    test, _, case = request.node.name.partition("[")
-    if any(test.startswith(name) and case.startswith(names) for name, names in PENDING.items()):
-        pytest.skip("not yet kept")

@@ -226,6 +226,8 @@ def test_12_half_precision_keeps_its_dtypes(subject, dtype):
 
 def test_12_bfloat16_follows_float32_and_skips_a_bad_batch(family):
     narrow = make_params(jnp.bfloat16)
+    if not family.quantizes:  # Smaller weights, so that a cautious first step is not mere rounding.
+        narrow["dense"] = jax.tree.map(lambda leaf: leaf / 16, narrow["dense"])
     wide = optax.tree.cast(narrow, jnp.float32)
     batches = tuple(np.stack([np.nan * array[0], *array[:2]]) for array in make_batches())
     after = run(optax.apply_if_finite(family(), 5), narrow, batches=batches)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 
 import kbfgs_jax
-from kbfgs_jax._src import curvature, step_size
+from kbfgs_jax._src import curvature, direction
 from kbfgs_jax._src.alias import DAMPING, LEARNING_RATE
 from kbfgs_jax._src.linalg import block_bfgs
 from kbfgs_jax._src.linalg.factors import Dense, Limited
@@ -84,7 +84,7 @@ def test_factors_approach_the_damped_inverses_of_the_two_moments():
     loss = lambda p: jnp.sum(x @ p["kernel"] * g) / 256
     params, tx = {"kernel": jnp.zeros((6, 6))}, kbfgs_jax.kbfgs()
     step = lambda _, state: tx.update(jax.grad(loss)(params), state, params, value_fn=loss)[1]
-    found = jax.lax.fori_loop(0, 200, step, tx.init(params)).curvature["6x6"]
+    found = jax.lax.fori_loop(0, 200, step, tx.init(params))[0].curvature["6x6"]
 
     inputs, outputs = x.T @ x / 256, g.T @ g / 256
     coherence = np.sum((x.T @ g / 256) ** 2) / inputs.trace() / outputs.trace()
@@ -97,15 +97,22 @@ def test_factors_approach_the_damped_inverses_of_the_two_moments():
         np.testing.assert_allclose(factor.matrix[0], expected, atol=1e-4)
 
 
-def test_levelling_cuts_the_leading_singular_values_and_keeps_the_rest():
+def test_clipping_lowers_the_leading_singular_values_and_keeps_the_rest():
     random = np.random.default_rng(0)
     left, right = (np.linalg.qr(random.normal(size=(n, 6)))[0] for n in (9, 6))
     values = np.array([20, 7, 3, 1.5, 1, 0.5])
-    peaks, level = jnp.zeros((1, 3, 6)), jax.jit(step_size.level)
+    top, clip = jnp.zeros((1, 3, 6)), jax.jit(direction.clip_singular_values)
     for _ in range(10):
-        found, peaks = level((left * values @ right.T)[None], peaks, random.normal(size=(3, 6)))
+        found, top = clip((left * values @ right.T)[None], top, random.normal(size=(3, 6)))
     expected = left * np.minimum(values, 3) @ right.T
     np.testing.assert_allclose(found[0], expected / np.linalg.norm(expected), atol=5e-3)
+
+
+def test_elimination_equals_the_cholesky_solve():
+    root = np.random.default_rng(0).normal(size=(3, 5, 9)).astype(np.float32)
+    gram = root @ root.swapaxes(1, 2)
+    expected = np.linalg.inv(np.linalg.cholesky(gram))
+    np.testing.assert_allclose(block_bfgs.orthonormalizer(gram, 0.0), expected, atol=1e-4)
 
 
 def dense_layers(widths, seed=0):
@@ -140,7 +147,7 @@ def _train(optimizer, rate, final_share, options, scales):
 
     params = dense_layers((64, 32, 32, 32, 32, 32, 64))
     (_, state), losses = jax.lax.scan(step, (params, tx.init(params)), (rows, scales))
-    return losses, state
+    return losses, state[0]
 
 
 def train(learning_rate=LEARNING_RATE, damping=DAMPING, scales=1.0, constant=False):
@@ -163,7 +170,7 @@ def test_no_rate_blows_it_up(times):
     losses, state = train(times * LEARNING_RATE, constant=True)
     assert losses.max() == losses[0]
     assert losses[-1] < 0.55 * losses[0]
-    assert (state.capped_steps == STEPS) == (times > 1)
+    assert (state.counters.capped_steps == STEPS) == (times > 1)
 
 
 @pytest.mark.parametrize("scale", [2.0**-30, 1e-3, 1e3, 2.0**30])
@@ -183,69 +190,46 @@ def test_wild_batches_leave_no_lasting_harm(wild):
     np.testing.assert_allclose(losses[-1], train()[0][-1], rtol=0.03)
     if not np.isfinite(wild):
         assert losses[21] == losses[20]
-        assert state.skipped_updates == 2 * 12  # Two updates were due, of six layers' factors.
+        assert (
+            state.counters.skipped_updates == 2 * 12
+        )  # Two updates were due, of six layers' factors.
 
 
-X = np.random.default_rng(0).normal(size=(64, 8)).astype(np.float32)
-ZEROS = {"kernel": np.zeros((8, 8), np.float32)}
+def test_factors_from_gradients_alone_approach_the_two_moments():
+    """The gradients are noise whose covariance is a known Kronecker product."""
+    left, right = np.logspace(0, -0.5, 6, dtype="f"), np.logspace(-0.5, 0, 6, dtype="f")
+    params, tx = {"kernel": jnp.zeros((6, 6))}, kbfgs_jax.scale_by_kbfgs(damping=0.02)
+
+    def step(state, noise):
+        loss = lambda p: jnp.sum(jnp.tanh(p["kernel"]) * np.outer(left, right) * noise)
+        state = tx.update(jax.grad(loss)(params), state, params, value_fn=loss)[1]
+        return state, state.curvature["6x6"][:2]
+
+    noise = np.random.default_rng(0).normal(size=(2000, 6, 6)).astype("f")
+    for factor, root in zip(
+        jax.lax.scan(step, tx.init(params), noise)[1], (left, right), strict=True
+    ):
+        moment = np.linalg.inv(factor.matrix[500:, 0]).mean(0)
+        whitened = moment / np.outer(root, root)
+        np.testing.assert_allclose(whitened / whitened.trace() * 6, np.eye(6), atol=0.15)
 
 
-def squared_error(params):
-    return jnp.mean((X @ params["kernel"] - X[:, ::-1]) ** 2)
+MODELS = {
+    "autoencoder": dict(enumerate(itertools.pairwise((784, 1000, 500, 30, 500, 1000, 784)))),
+    "LoRA": {f"{k}_{x}": s for k in "qkvo" for x, s in (("a", (30, 576, 8)), ("b", (30, 8, 576)))},
+    "rank one": {f"w{i}": (9000, 1) for i in range(200)},
+    "tall": {f"w{i}": (190, 2) for i in range(300)},
+    "PyTorch": {f"layers.{i}.up_proj.weight": (1536, 576) for i in range(4)},
+    "depthwise": {f"conv{i}.weight": (2048, 1, 3, 3) for i in range(100)},
+    "vectors": {"scale": (4_000_000,), "embedding": (1_000_000, 2)},
+}
 
 
-def fit(tx, loss, steps, params=ZEROS):
-    def step(_, carry):
-        params, state = carry
-        updates, state = tx.update(jax.grad(loss)(params), state, params, value_fn=loss)
-        return optax.apply_updates(params, updates), state
-
-    return jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0]
-
-
-@jax.jit
-def error_with_offset(offset):
-    return squared_error(fit(kbfgs_jax.kbfgs(), lambda p: squared_error(p) + offset, 300))
-
-
-def test_a_constant_rate_converges_when_the_least_loss_is_zero():
-    assert error_with_offset(0.0) < 1e-8
-
-
-@pytest.mark.parametrize("times", [-100, -1, -0.999999, -0.5, 100])
-def test_a_loss_that_is_negative_or_crosses_zero_or_starts_there_still_falls(times):
-    start = float(squared_error(ZEROS))
-    # Where the offset disarms the cap, a step of constant length jitters by that length.
-    assert error_with_offset(times * start) < LEARNING_RATE**2 < 0.05 * start
-
-
-def test_a_kernel_without_factors_moves_no_further_than_the_rate():
-    params = dict.fromkeys(("kernel", "embedding", "scale"), np.zeros((40, 40), "f"))
-    loss = lambda p: 1e6 + sum(map(jnp.sum, p.values()))
-    tx = kbfgs_jax.kbfgs(0.01, mask=False)
-    step = jax.jit(lambda p: tx.update(jax.grad(loss)(p), tx.init(p), p, value_fn=loss)[0])
-    lengths = jax.tree.map(np.linalg.norm, step(params))
-    assert lengths == pytest.approx({"kernel": 0.01, "embedding": 0.06, "scale": 0.06}, rel=1e-4)
-
-
-def test_a_chain_at_the_default_rate_equals_the_alias():
-    chained = optax.chain(
-        kbfgs_jax.scale_by_kbfgs(),
-        optax.add_decayed_weights(0.1),
-        optax.scale_by_learning_rate(LEARNING_RATE),
-    )
-    found, expected = (
-        fit(tx, squared_error, 6) for tx in (chained, kbfgs_jax.kbfgs(weight_decay=0.1))
-    )
-    chex.assert_trees_all_close(found, expected, atol=1e-5)
-
-
-@pytest.mark.parametrize("encoder", [(1000, 500, 250, 30), (256, 128, 64, 30), (4096, 10)])
-def test_the_state_is_within_five_times_the_parameters(encoder):
-    params = dense_layers((784, *encoder, *encoder[-2::-1], 784))
-    state = jax.eval_shape(kbfgs_jax.kbfgs().init, params)
-    size = lambda tree: sum(leaf.size for leaf in jax.tree.leaves(tree))
-    assert size(state) <= 5 * size(params)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_state_is_within_five_times_the_parameters_and_four_megabytes(name):
+    params = {key: jax.ShapeDtypeStruct(shape, "float32") for key, shape in MODELS[name].items()}
+    size = lambda tree: sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+    assert size(jax.eval_shape(kbfgs_jax.kbfgs().init, params)) <= 5 * size(params) + 4e6
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ import pytest
 from flax import nnx
 
 import kbfgs_jax
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.statistics.network import Network
+from kbfgs_jax._src.statistics.slots import Slots
 from tests.kbfgs_jax.helpers import MLP, dense, dense_params, make_step, mlp_loss, normal, train
 
 PARAMS, BATCHES = dense_params(4, 3, 4), np.asarray(normal(20, 16, 4))
@@ -57,8 +58,7 @@ def test_3_parameters_outside_any_layer_train():
         "gain": jnp.float32(0.1),
         "norm": {"scale": jnp.ones(3), "bias": jnp.zeros(3)},
     }
-    with pytest.warns(UserWarning, match="Dense_1/kernel: no layer uses it"):
-        trained, _, losses = train(TX, loss, params, BATCHES)
+    trained, _, losses = train(TX, loss, params, BATCHES)
     moved = jax.tree.map(lambda a, b: bool(np.all(a != b)), *jax.device_get((trained, params)))
     assert not moved["Dense_1"].pop("bias")  # The loss does not read it.
     assert all(jax.tree.leaves(moved))
@@ -194,7 +194,7 @@ def test_a_custom_rule_still_sets_the_gradient_of_earlier_layers():
 
     reversing.defvjp(lambda x, k: (x @ k, (x, k)), lambda r, g: (-g @ r[1].T, r[0].T @ g))
     loss = lambda p: jnp.mean(reversing(dense(p["Dense_0"], BATCHES[0]), p["Dense_1"]["kernel"]))
-    ours = jax.jit(lambda p: Network(loss, p, Scope()).first_pass()["5x3"].output_gradient()[0])
+    ours = jax.jit(lambda p: Network(loss, p, Slots(p)).statistics()["5x3"].output_gradient()[0])
     close(ours(PARAMS), jax.jit(jax.grad(loss))(PARAMS)["Dense_0"]["bias"])
 
 

@@ -19,6 +19,7 @@ _JITTER = 3e-3  # Pairs that are nearly dependent would otherwise magnify roundi
 product = functools.partial(jnp.matmul, precision=EXACT)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def orthonormalizer(gram: jax.Array, jitter: float) -> jax.Array:
     """Returns the lower triangular T of Gram-Schmidt, for which T `gram` Tᵀ = I.
 
@@ -28,8 +29,31 @@ def orthonormalizer(gram: jax.Array, jitter: float) -> jax.Array:
     eye = np.eye(gram.shape[-1], dtype=gram.dtype)[None]
     squares = (gram * eye).sum(axis=1, keepdims=True)
     scale = jnp.where(squares > 0, lax.rsqrt(squares), 0)
-    lower = lax.linalg.cholesky(gram * scale * scale.mT + jitter * eye, symmetrize_input=False)
-    return lax.linalg.triangular_solve(lower, scale * eye, left_side=True, lower=True)
+    scaled = gram * scale * scale.mT + jitter * eye
+    return lax.platform_dependent(scaled, scale * eye, cpu=_eliminate, default=_solve_cholesky)
+
+
+def _solve_cholesky(matrix: jax.Array, right: jax.Array) -> jax.Array:
+    """Returns L⁻¹ `right`, where L Lᵀ = `matrix`."""
+    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
+    return lax.linalg.triangular_solve(lower, right, left_side=True, lower=True)
+
+
+def _eliminate(matrix: jax.Array, right: jax.Array) -> jax.Array:
+    """Does the same by Gaussian elimination, without LAPACK.
+
+    On a CPU, a batched LAPACK call hands its batch to XLA's thread pool and blocks one of that
+    pool's threads while it waits. As many such calls at once as there are threads never end.
+    """
+    size = matrix.shape[-1]
+    index = np.arange(size)[None, :, None]
+
+    def pivot(i: jax.Array, rows: jax.Array) -> jax.Array:
+        row = lax.dynamic_slice_in_dim(rows, i, 1, axis=1)
+        row *= lax.rsqrt(lax.dynamic_slice_in_dim(row, i, 1, axis=2))
+        return jnp.where(index == i, row, rows - jnp.where(index > i, row[..., :size].mT * row, 0))
+
+    return lax.fori_loop(0, size, pivot, jnp.concatenate([matrix, right], axis=2))[..., size:]
 
 
 def _apply(factor: Updatable, s: jax.Array, y: jax.Array, accept: jax.Array) -> Updatable:
@@ -53,6 +77,7 @@ def _apply(factor: Updatable, s: jax.Array, y: jax.Array, accept: jax.Array) -> 
     return choose(accept, pushed, factor)
 
 
+@jax.jit
 def update(
     factors: Sequence[Updatable], pairs: Sequence[Pair]
 ) -> tuple[list[Updatable], jax.Array]:

@@ -24,6 +24,13 @@ def _acceptable(s: jax.Array, y: jax.Array, *results: jax.Array) -> jax.Array:
     return (bfgs.dot(s, y) > 0) & jnp.isfinite(sum(bfgs.dot(v, v) for v in results))
 
 
+@jax.custom_batching.sequential_vmap  # A batched LAPACK call can deadlock; see `block_bfgs`.
+def _inverse_root(matrix: jax.Array) -> jax.Array:
+    """Returns L⁻¹, where L Lᵀ = `matrix`."""
+    eye = jnp.zeros_like(matrix) + jnp.eye(len(matrix), dtype=matrix.dtype)
+    return lax.linalg.triangular_solve(lax.linalg.cholesky(matrix), eye, left_side=True, lower=True)
+
+
 class Dense(NamedTuple):
     """A full matrix, updated by BFGS."""
 
@@ -39,9 +46,8 @@ class Dense(NamedTuple):
         """Returns (`moment` + `damping` I)⁻¹, for a `damping` of shape (stack, 1)."""
         # Rounding can leave eigenvalues this far below zero, where Cholesky would give NaN.
         noise = 8 * jnp.finfo(moment.dtype).eps * jnp.trace(moment, axis1=1, axis2=2)[:, None]
-        eye = jnp.broadcast_to(jnp.eye(moment.shape[-1], dtype=moment.dtype), moment.shape)
-        lower = lax.linalg.cholesky(moment + jnp.maximum(damping, noise)[..., None] * eye)
-        root = lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True)
+        eye = jnp.eye(moment.shape[-1], dtype=moment.dtype)[None]
+        root = jax.vmap(_inverse_root)(moment + jnp.maximum(damping, noise)[..., None] * eye)
         matrix = jnp.matmul(root.mT, root, precision=EXACT)
         return cls((matrix + matrix.mT) / 2)
 

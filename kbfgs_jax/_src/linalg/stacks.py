@@ -1,4 +1,4 @@
-"""Putting layers into a stack and taking them out, in ways that compile quickly."""
+"""Stacks of matrices (stack, inputs, outputs): their norms, padding and splitting."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,6 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+_LEAST_NORM = 1e-15  # Beside a whole gradient of norm one. Smaller squares vanish in float32.
+
+
+def norm(blocks: jax.Array) -> jax.Array:
+    """Returns the Frobenius norms, with the shape (stack, 1, 1)."""
+    return jnp.sqrt(jnp.square(blocks).sum(axis=(1, 2), keepdims=True))
+
+
+def unit(blocks: jax.Array) -> jax.Array:
+    """Scales each matrix to a norm of one, or to zero if it has all but vanished."""
+    norms = norm(blocks)
+    return blocks * jnp.where(norms > _LEAST_NORM, 1 / jnp.maximum(norms, _LEAST_NORM), 0)
 
 
 def pad_to(x: jax.Array, *sizes: int, fill: int = 0) -> jax.Array:

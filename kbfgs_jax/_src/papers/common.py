@@ -1,5 +1,8 @@
 """What the 2020 and the 2021 method have in common."""
 
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -7,37 +10,76 @@ from jax.typing import ArrayLike
 
 from _lossax import checks
 from _lossax.trees import PyTree, wide_dtype
+from kbfgs_jax._src import layerwise
 from kbfgs_jax._src.linalg import bfgs
 from kbfgs_jax._src.linalg.factors import Dense, Diagonal, Limited, all_finite, choose, precondition
-from kbfgs_jax._src.statistics.moments import Probe
+from kbfgs_jax._src.state import Counters, PublishedState, not_parameter_shaped
+from kbfgs_jax._src.statistics.moments import InputMoment, StackStatistics
 from kbfgs_jax._src.statistics.network import Network
-from kbfgs_jax._src.statistics.slots import BlockShape
-from kbfgs_jax._src.transform import Moments
+from kbfgs_jax._src.statistics.slots import BlockShape, Slots
+
+FirstCurvature: TypeAlias = Callable[[BlockShape, InputMoment], Any]
 
 DECAY = 0.9  # Of every moving average.
 _WIDEST = 4096  # A dense factor of this size takes 64 MiB; the 2020 paper's widest is 2001.
 _WIDE_MEMORY = 100  # The papers' number of pairs.
 
 
-def check_options(
-    learning_rate: optax.ScalarOrSchedule, damping: ArrayLike, memory: int | None
-) -> None:
+def check_options(learning_rate: optax.ScalarOrSchedule, damping: ArrayLike) -> None:
     checks.check_rate("learning_rate", learning_rate)
     checks.check_number("damping", damping, lambda x: 0 < x < jnp.inf, "positive")
-    if memory is not None:
-        checks.check_count("memory", memory)
+
+
+def init(params: PyTree, slots: Slots, first: FirstCurvature, previous: bool) -> PublishedState:
+    """Returns a state of zeros, whose layers start at the first step or in `warm_start`."""
+
+    def blank(block: BlockShape, count: int) -> Any:
+        dense = block.inputs <= _WIDEST and not block.lookup
+        shapes = (count, *[block.inputs] * (1 + dense)), (count, 1)
+        measured = InputMoment(*(jax.ShapeDtypeStruct(shape, slots.dtype) for shape in shapes))
+        found = jax.eval_shape(lambda measured: first(block, measured), measured)
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), found)
+
+    curvature = {str(block): blank(block, count) for block, count in slots.counts.items()}
+    started = {str(block): jnp.zeros(count, bool) for block, count in slots.counts.items()}
+    return PublishedState(
+        jnp.zeros((), jnp.int32),
+        jax.tree.map(lambda p: jnp.zeros_like(p, wide_dtype(p)), params),
+        not_parameter_shaped(curvature, params),
+        not_parameter_shaped(started, params),
+        optax.tree.zeros_like(params) if previous else None,
+        Counters.zeros(),
+    )
+
+
+def start(
+    state: PublishedState, network: Network, moments: dict[str, InputMoment], first: FirstCurvature
+) -> PublishedState:
+    """Starts each layer that has not started, unless its first factors are not finite."""
+    started, curvature = network.take(state.started), network.take(state.curvature)
+    for name, block in network.blocks.items():
+        fresh = first(block, moments[name])
+        usable = ~started[name] & all_finite(fresh)
+        curvature[name] = choose(usable, fresh, curvature[name])
+        started[name] = started[name] | usable
+    return state._replace(
+        started=network.put(state.started, started),
+        curvature=network.put(state.curvature, curvature),
+    )
+
+
+def start_if_due(state: PublishedState, network: Network, first: FirstCurvature) -> PublishedState:
+    """Starts from the present batch any layer that has not started."""
+    if not network.blocks:
+        return state
+    due = ~jnp.concatenate(list(network.take(state.started).values())).all()
+    from_batch = lambda x: start(x, network, network.input_moments(x.curvature), first)
+    started = layerwise.when(due, from_batch, state._replace(momentum=None, previous=None))
+    return state._replace(started=started.started, curvature=started.curvature)
 
 
 def average(old: PyTree, new: PyTree) -> PyTree:
     return optax.incremental_update(new, old, 1 - DECAY)
-
-
-def zero_momentum(params: PyTree) -> PyTree:
-    return jax.tree.map(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
-
-
-def dense_inputs(block: BlockShape) -> bool:
-    return block.inputs <= _WIDEST and not block.lookup
 
 
 def split(damping: ArrayLike, positions: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -47,10 +89,10 @@ def split(damping: ArrayLike, positions: ArrayLike) -> tuple[jax.Array, jax.Arra
     return jnp.sqrt(damping * positions), jnp.sqrt(damping / positions)
 
 
-def first_inputs(block: BlockShape, moments: Moments, damping: ArrayLike) -> Dense | Diagonal:
+def first_inputs(measured: InputMoment, damping: ArrayLike) -> Dense | Diagonal:
     """Returns H_a = (A + λ_a I)⁻¹, the only inverse that either method takes."""
-    kind = Dense if dense_inputs(block) else Diagonal
-    return kind.inverse(moments.inputs, split(damping, moments.positions)[0])
+    kind = Dense if measured.moment.ndim == 3 else Diagonal
+    return kind.inverse(measured.moment, split(damping, measured.positions)[0])
 
 
 def first_outputs(block: BlockShape, scale: jax.Array, memory: int | None) -> Dense | Limited:
@@ -60,12 +102,12 @@ def first_outputs(block: BlockShape, scale: jax.Array, memory: int | None) -> De
     return Limited.identity(scale, block.outputs, memory or _WIDE_MEMORY)
 
 
-def zero_pair(block: BlockShape, moments: Moments) -> bfgs.Pair:
-    zeros = jnp.zeros((len(moments.positions), block.outputs), moments.positions.dtype)
+def zero_pair(block: BlockShape, measured: InputMoment) -> bfgs.Pair:
+    zeros = jnp.zeros((len(measured.positions), block.outputs), measured.positions.dtype)
     return zeros, zeros
 
 
-def average_pair(old: bfgs.Pair, before: Probe, after: Probe) -> bfgs.Pair:
+def average_pair(old: bfgs.Pair, before: StackStatistics, after: StackStatistics) -> bfgs.Pair:
     """Averages in the changes of z̄ and ḡ over one step, unless they are not finite."""
     s = after.output_mean() - before.output_mean()
     y = after.output_gradient() - before.output_gradient()
@@ -79,3 +121,16 @@ def direction(momentum: PyTree, curvature: dict, network: Network, damping: Arra
         for name, block in network.to_blocks(momentum).items()
     }
     return network.from_blocks(blocks, jax.tree.map(lambda m: m / damping, momentum))
+
+
+def descend(
+    steps: PyTree, momentum: PyTree, learning_rate: optax.ScalarOrSchedule, count: jax.Array
+) -> PyTree:
+    """Returns −α `steps`. H mixes a kernel with its bias, so a frozen leaf is kept at zero here."""
+    rate = learning_rate(count) if callable(learning_rate) else learning_rate
+    return jax.tree.map(lambda step, m: _unless_frozen(step, m, -rate), steps, momentum)
+
+
+@jax.jit
+def _unless_frozen(step: jax.Array, momentum: jax.Array, scale: ArrayLike) -> jax.Array:
+    return jnp.where(jnp.any(momentum != 0), scale * step, 0)

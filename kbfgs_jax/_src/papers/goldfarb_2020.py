@@ -1,5 +1,6 @@
 """K-BFGS and K-BFGS(L) as Goldfarb, Ren and Bahamou published them in 2020."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,18 +10,19 @@ from jax.typing import ArrayLike
 
 from _lossax.replicas import AxisName
 from _lossax.trees import Mask, PyTree
+from kbfgs_jax._src import layerwise
 from kbfgs_jax._src.linalg import bfgs
 from kbfgs_jax._src.linalg.factors import EXACT, Dense, Diagonal, Limited, all_finite, choose
 from kbfgs_jax._src.papers import common
-from kbfgs_jax._src.statistics.moments import Probe
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.state import PublishedState
+from kbfgs_jax._src.statistics.moments import InputMoment, StackStatistics
+from kbfgs_jax._src.statistics.network import Network
 from kbfgs_jax._src.statistics.slots import BlockShape, Layouts
-from kbfgs_jax._src.transform import KBFGSState, Moments, Recipe, tally, transformation
 
 _LEAST_CURVATURE = 1e-4  # A pair is skipped unless sᵀy exceeds this times sᵀs ‖v‖.
 
 
-class Curvature(NamedTuple):
+class Curvature2020(NamedTuple):
     """The curvature of a stack of layers. Every array leads with the stack."""
 
     inputs: Dense | Diagonal  # H_a.
@@ -37,8 +39,12 @@ def _update(factor: Dense | Limited, s: jax.Array, y: jax.Array, v: jax.Array) -
 
 
 def _refresh(
-    old: Curvature, before: Probe, after: Probe, damping: ArrayLike, count: jax.Array
-) -> tuple[Curvature, jax.Array]:
+    old: Curvature2020,
+    before: StackStatistics,
+    after: StackStatistics,
+    damping: ArrayLike,
+    count: jax.Array,
+) -> tuple[Curvature2020, jax.Array]:
     """Returns the curvature after one step, and which factor updates were skipped."""
     input_damping, output_damping = common.split(damping, before.positions)
     measured = before.gram() if isinstance(old.inputs, Dense) else before.diagonal()
@@ -60,7 +66,7 @@ def _refresh(
         inputs, input_taken = _update(old.inputs, s, y, mean)
     else:
         inputs, input_taken = Diagonal.inverse(moment, input_damping), all_finite(measured)
-    return Curvature(inputs, outputs, pair, moment), ~jnp.stack([input_taken, output_taken])
+    return Curvature2020(inputs, outputs, pair, moment), ~jnp.stack([input_taken, output_taken])
 
 
 def kbfgs_2020(
@@ -102,7 +108,7 @@ def kbfgs_2020(
             Under `optax.inject_hyperparams`, name it in `static_args`.
         mask: Which leaves may have factors: a tree of booleans or a function that returns one.
         layouts: A tree of `Layout` or `None`, for kernels whose shape and name mislead.
-        axis_name: The mapped axes that split the batch; by default, all of a `shard_map`'s.
+        axis_name: The mapped axes that split one model's batch, where types do not show them.
 
     Returns:
         A transformation whose `update` takes `params` and `value_fn`, the batch-mean loss.
@@ -126,34 +132,47 @@ def kbfgs_2020(
         Goldfarb, Ren and Bahamou, [Practical Quasi-Newton Methods for Training Deep Neural
         Networks](https://arxiv.org/abs/2006.08877), NeurIPS 2020.
     """
-    common.check_options(learning_rate, damping, memory)
+    common.check_options(learning_rate, damping)
+    layerwise.check_options(memory)
 
-    def start(block: BlockShape, moments: Moments) -> Curvature:
-        return Curvature(
-            common.first_inputs(block, moments, damping),
-            common.first_outputs(block, jnp.ones_like(moments.positions), memory),
-            common.zero_pair(block, moments),
-            moments.inputs,
+    def first(block: BlockShape, measured: InputMoment) -> Curvature2020:
+        return Curvature2020(
+            common.first_inputs(measured, damping),
+            common.first_outputs(block, jnp.ones_like(measured.positions), memory),
+            common.zero_pair(block, measured),
+            measured.moment,
         )
 
-    def update(
-        gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
-    ) -> tuple[PyTree, KBFGSState]:
-        momentum = common.average(state.history, gradients)
-        direction = common.direction(momentum, state.curvature, network, damping)
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        updates = optax.tree.scale(-rate, direction)
-
-        before, after = network.first_pass(), network.probe(optax.apply_updates(params, updates))
-        refreshed = {
-            name: _refresh(old, before[name], after[name], damping, state.count)
-            for name, old in state.curvature.items()
-        }
-        return updates, state._replace(
-            skipped_updates=tally(state.skipped_updates, *(x for _, x in refreshed.values())),
-            curvature={name: curvature for name, (curvature, _) in refreshed.items()},
-            history=momentum,
+    def step(
+        gradients: PyTree, state: PublishedState, params: PyTree, network: Network
+    ) -> tuple[PyTree, PublishedState]:
+        state = common.start_if_due(state, network, first)
+        momentum, curvature = (
+            common.average(state.momentum, gradients),
+            network.take(state.curvature),
         )
+        direction = common.direction(momentum, curvature, network, damping)
+        updates = common.descend(direction, momentum, learning_rate, state.count)
 
-    recipe = Recipe("kbfgs_2020", common.dense_inputs, start, common.zero_momentum, update)
-    return transformation(recipe, Scope(mask, layouts, axis_name))
+        before, counters = network.statistics(), state.counters
+        after = network.statistics_at(optax.apply_updates(params, updates))
+        for name, old in curvature.items():
+            curvature[name], skipped = _refresh(
+                old, before[name], after[name], damping, state.count
+            )
+            counters = counters.add("skipped_updates", skipped)
+        stored = network.put(state.curvature, curvature)
+        return updates, state._replace(momentum=momentum, curvature=stored, counters=counters)
+
+    init = functools.partial(common.init, first=first, previous=False)
+    start = functools.partial(common.start, first=first)
+    return layerwise.transformation(
+        "kbfgs_2020",
+        init,
+        step,
+        start,
+        mask=mask,
+        layouts=layouts,
+        axis_name=axis_name,
+        published=True,
+    )

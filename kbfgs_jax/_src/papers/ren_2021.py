@@ -1,5 +1,6 @@
 """K-BFGS as Ren, Bahamou and Goldfarb extended it to convolutions in 2021."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,16 +11,17 @@ from jax.typing import ArrayLike
 from _lossax import checks
 from _lossax.replicas import AxisName
 from _lossax.trees import Mask, PyTree
+from kbfgs_jax._src import layerwise
 from kbfgs_jax._src.linalg import bfgs
 from kbfgs_jax._src.linalg.factors import Dense, Diagonal, Limited
 from kbfgs_jax._src.papers import common
-from kbfgs_jax._src.statistics.moments import Probe
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.state import Counters, PublishedState
+from kbfgs_jax._src.statistics.moments import InputMoment, StackStatistics
+from kbfgs_jax._src.statistics.network import Network
 from kbfgs_jax._src.statistics.slots import BlockShape, Layouts
-from kbfgs_jax._src.transform import KBFGSState, Moments, Recipe, tally, transformation, when
 
 
-class Curvature(NamedTuple):
+class Curvature2021(NamedTuple):
     """The curvature of a stack of layers. Every array leads with the stack."""
 
     inputs: Dense | Diagonal  # H_a.
@@ -27,16 +29,9 @@ class Curvature(NamedTuple):
     pair: bfgs.Pair  # The moving averages of s and y.
 
 
-class History(NamedTuple):
-    """What the method carries between steps, each shaped like the parameters."""
-
-    momentum: optax.Updates  # Float32 or wider.
-    previous: optax.Params  # The parameters one step ago, so that a pair spans the real step.
-
-
 def _refresh(
-    old: Curvature, before: Probe, now: Probe, damping: ArrayLike
-) -> tuple[Curvature, jax.Array]:
+    old: Curvature2021, before: StackStatistics, now: StackStatistics, damping: ArrayLike
+) -> tuple[Curvature2021, jax.Array]:
     """Returns the curvature after one step, and which factor updates were skipped."""
     input_damping, output_damping = common.split(damping, now.positions)
     pair = common.average_pair(old.pair, before, now)
@@ -49,7 +44,7 @@ def _refresh(
         inputs, input_taken = old.inputs.update(s, now.action(s) + input_damping * s)
     else:
         inputs, input_taken = old.inputs.average(now.diagonal() + input_damping, common.DECAY)
-    return Curvature(inputs, outputs, pair), ~jnp.stack([input_taken, output_taken])
+    return Curvature2021(inputs, outputs, pair), ~jnp.stack([input_taken, output_taken])
 
 
 def kbfgs_2021(
@@ -86,7 +81,7 @@ def kbfgs_2021(
         weight_decay: Decoupled, and multiplied by the learning rate.
         mask: Which leaves may have factors: a tree of booleans or a function that returns one.
         layouts: A tree of `Layout` or `None`, for kernels whose shape and name mislead.
-        axis_name: The mapped axes that split the batch; by default, all of a `shard_map`'s.
+        axis_name: The mapped axes that split one model's batch, where types do not show them.
 
     Returns:
         A transformation whose `update` takes `params` and `value_fn`, the batch-mean loss.
@@ -100,44 +95,52 @@ def kbfgs_2021(
         Ren, Bahamou and Goldfarb, [Kronecker-factored Quasi-Newton Methods for Deep
         Learning](https://arxiv.org/abs/2102.06737), 2021.
     """
-    common.check_options(learning_rate, damping, memory)
-    checks.check_number(
-        "update_period", update_period, lambda x: x >= 1 and x % 1 == 0, "a positive integer"
-    )
+    common.check_options(learning_rate, damping)
+    layerwise.check_options(memory, update_period)
     checks.check_number("weight_decay", weight_decay, lambda x: 0 <= x < jnp.inf, "at least 0")
 
-    def start(block: BlockShape, moments: Moments) -> Curvature:
-        scale = 1 / common.split(damping, moments.positions)[1]
-        return Curvature(
-            common.first_inputs(block, moments, damping),
+    def first(block: BlockShape, measured: InputMoment) -> Curvature2021:
+        scale = 1 / common.split(damping, measured.positions)[1]
+        return Curvature2021(
+            common.first_inputs(measured, damping),
             common.first_outputs(block, scale, memory),
-            common.zero_pair(block, moments),
+            common.zero_pair(block, measured),
         )
 
-    def init(params: PyTree) -> History:
-        return History(common.zero_momentum(params), optax.tree.zeros_like(params))
+    def step(
+        gradients: PyTree, state: PublishedState, params: PyTree, network: Network
+    ) -> tuple[PyTree, PublishedState]:
+        def refresh(carry: tuple[dict, Counters]) -> tuple[dict, Counters]:
+            curvature, counters = dict(carry[0]), carry[1]
+            before, now = network.statistics_at(state.previous), network.statistics()
+            for name, old in carry[0].items():
+                curvature[name], skipped = _refresh(old, before[name], now[name], damping)
+                counters = counters.add("skipped_updates", skipped)
+            return curvature, counters
 
-    def update(
-        gradients: PyTree, state: KBFGSState, params: PyTree, network: Network
-    ) -> tuple[PyTree, KBFGSState]:
-        def refresh(carry: tuple[dict, jax.Array]) -> tuple[dict, jax.Array]:
-            curvature, skipped = dict(carry[0]), carry[1]
-            before, now = network.probe(state.history.previous), network.first_pass()
-            for name in network.blocks:
-                curvature[name], missed = _refresh(
-                    curvature[name], before[name], now[name], damping
-                )
-                skipped = tally(skipped, missed)
-            return curvature, skipped
-
+        state = common.start_if_due(state, network, first)
         due = (state.count > 0) & (state.count % jnp.asarray(update_period, jnp.int32) == 0)
-        curvature, skipped = when(due, refresh, (state.curvature, state.skipped_updates))
-        momentum = optax.tree.add_scale(gradients, common.DECAY, state.history.momentum)
-        history = History(momentum, jax.tree.map(jnp.copy, params))
-        new_state = state._replace(skipped_updates=skipped, curvature=curvature, history=history)
+        carry = network.take(state.curvature), state.counters
+        curvature, counters = layerwise.when(due, refresh, carry)
+        momentum = optax.tree.add_scale(gradients, common.DECAY, state.momentum)
         steps = common.direction(momentum, curvature, network, damping)
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
-        return optax.tree.scale(-rate, optax.tree.add_scale(steps, weight_decay, params)), new_state
+        steps = optax.tree.add_scale(steps, weight_decay, params)
+        return common.descend(steps, momentum, learning_rate, state.count), state._replace(
+            momentum=momentum,
+            curvature=network.put(state.curvature, curvature),
+            previous=jax.tree.map(jnp.copy, params),
+            counters=counters,
+        )
 
-    recipe = Recipe("kbfgs_2021", common.dense_inputs, start, init, update)
-    return transformation(recipe, Scope(mask, layouts, axis_name))
+    init = functools.partial(common.init, first=first, previous=True)
+    start = functools.partial(common.start, first=first)
+    return layerwise.transformation(
+        "kbfgs_2021",
+        init,
+        step,
+        start,
+        mask=mask,
+        layouts=layouts,
+        axis_name=axis_name,
+        published=True,
+    )

@@ -1,13 +1,14 @@
-"""Matches the uses that a trace found with the layouts that the state has room for."""
+"""Matches the uses that a trace found with the layouts that the state has slots for."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from _lossax.model import BlockIndex, Shape, Trace, block_indices
+from _lossax.model import BlockIndex, KernelUse, Shape, Trace, block_index
 from _lossax.trees import Path
-from kbfgs_jax._src.statistics.slots import Option
+from kbfgs_jax._src.statistics.slots import Option, Slots
 
 
 class Layer(NamedTuple):
@@ -17,7 +18,8 @@ class Layer(NamedTuple):
     bias: int | None
     option: Option
     sizes: tuple[int, ...]  # Stack, inputs and outputs, without bias or padding.
-    indices: list[BlockIndex]
+    indices: list[BlockIndex]  # Of the uses that fit the layout.
+    captured: bool  # Whether its factors learn from those calls, or else from its gradient.
 
 
 def _adds(index: BlockIndex, bias: int) -> bool:
@@ -32,34 +34,49 @@ def _shared_depth(first: Path, second: Path) -> int:
     return sum(first[:depth] == second[:depth] for depth in range(min(len(first), len(second))))
 
 
-def find(
-    trace: Trace,
-    paths: Sequence[Path],
-    shapes: Sequence[Shape],
-    options: Sequence[Sequence[Option]],
-    selected: Sequence[bool],
-) -> list[Layer]:
-    """Returns the layers in the order of their kernels."""
+def _fitting(uses: Sequence[KernelUse], option: Option, shape: Shape) -> list[BlockIndex]:
+    return [index for use in uses if (index := block_index(use, option.layout, shape))]
+
+
+def find(trace: Trace, slots: Slots, by_gradient: bool) -> list[Layer]:
+    """Returns the layers in the order of their kernels.
+
+    A layer is captured if one layout fits all its uses. With `by_gradient`, every other leaf that
+    has slots is a layer too, whose factors learn from its gradient. So are all the layers of a
+    loss with `remat`, since capturing would keep the activations that it drops.
+    """
     layers: dict[int, Layer] = {}
-    for leaf, uses in enumerate(trace.uses):
-        for option in options[leaf] if uses and leaf not in trace.hidden else []:
-            if indices := block_indices(uses, option.layout, shapes[leaf]):
-                layers[leaf] = Layer(leaf, None, option, option.layout.sizes(shapes[leaf]), indices)
-                break
+    for i, (leaf, options) in enumerate(zip(slots.leaves, slots.options, strict=True)):
+        uses = trace.uses[i]
+        fits = {option: _fitting(uses, option, leaf.shape) for option in options}
+        # The layout that fits the most uses; of equals the finest, or with none the likeliest.
+        merit = lambda x, fits=fits, leaf=leaf: len(fits[x]) or (x.layout in leaf.layouts) - 1
+        if (option := max(options, key=merit, default=None)) is None:
+            continue
+        captured = 0 < len(uses) == len(fits[option]) and i not in trace.hidden
+        if captured or by_gradient:
+            captured &= not (by_gradient and trace.rematerializes)
+            sizes = option.layout.sizes(leaf.shape)
+            layers[i] = Layer(i, None, option, sizes, fits[option], captured)
+
+    # A derivative of a layer by its input is one more use of the kernel, but adds no bias.
+    enough = any if by_gradient else all
     matches = [
         (kernel, bias)
-        for kernel, (_, _, option, (stack, inputs, outputs), indices) in layers.items()
-        for bias in indices[0].call.biases
-        if selected[bias]
-        and bias not in layers
+        for kernel, (_, _, option, (stack, inputs, outputs), indices, _) in layers.items()
+        for bias in dict.fromkeys(bias for index in indices for bias in index.call.biases)
+        if slots.selected[bias]
+        and not (bias in layers and layers[bias].indices)
         and inputs < option.block.inputs
-        and np.prod(shapes[bias]) == stack * outputs
-        and all(_adds(index, bias) for index in indices)
+        and math.prod(slots.leaves[bias].shape) == stack * outputs
+        and enough(_adds(index, bias) for index in indices)
     ]
     # In `x @ U + h @ V + b` the bias could join either kernel; it joins the nearest in the tree.
-    taken = set()
-    for kernel, bias in sorted(matches, key=lambda m: -_shared_depth(paths[m[0]], paths[m[1]])):
-        if bias not in taken and layers[kernel].bias is None:
-            layers[kernel] = layers[kernel]._replace(bias=bias)
-            taken.add(bias)
-    return list(layers.values())
+    distance = lambda match: -_shared_depth(*(slots.leaves[i].path for i in match))
+    biases = set()
+    for kernel, bias in sorted(matches, key=distance):
+        if bias not in biases and (layer := layers[kernel]).bias is None:
+            captured = layer.captured and all(_adds(index, bias) for index in layer.indices)
+            layers[kernel] = layer._replace(bias=bias, captured=captured)
+            biases.add(bias)
+    return [layer for layer in layers.values() if layer.kernel not in biases]

@@ -47,6 +47,13 @@ class Rows(NamedTuple):
         return self.replicas.average(jnp.matmul(self.local.mT, self.local, precision=precision))
 
 
+class InputMoment(NamedTuple):
+    """What the first input factors of a stack are made from."""
+
+    moment: jax.Array  # A: (stack, inputs, inputs), or its diagonal (stack, inputs).
+    positions: jax.Array  # P: (stack, 1).
+
+
 class _Sample(NamedTuple):
     """One layer's part of `Rows`. The scale is applied once, to the whole stack."""
 
@@ -82,7 +89,7 @@ def _over_loops(fn: Callable[..., jax.Array], call: LayerCall) -> Callable[..., 
     return functools.reduce(lambda fn, _: jax.vmap(fn), call.loops, fn)
 
 
-def _tally(
+def _count_rows(
     layer: Layer, field: str, size: int, weight: Callable[[BlockIndex], float]
 ) -> np.ndarray:
     """Sums a weight for each call over all the turns at which it meets each index."""
@@ -94,7 +101,7 @@ def _tally(
     return total
 
 
-class LayerProbe:
+class LayerStatistics:
     """The statistics of one layer: sums over this device's rows, divided by their number."""
 
     def __init__(
@@ -110,10 +117,12 @@ class LayerProbe:
         self._stack, self._inputs, self.outputs = stack, _, outputs = layer.sizes
         self.inputs = self._inputs + (bias is not None)
         # A matrix or output that no call meets has no rows; its statistics are zero.
-        tally = lambda *args: np.maximum(_tally(layer, *args), 1).astype(dtype).reshape(stack, -1)
-        self._rows = tally("matrices", stack, lambda p: p.call.rows)
-        self._output_rows = tally("outputs", stack * outputs, lambda p: p.call.rows)
-        self.positions = tally("outputs", stack * outputs, lambda p: p.call.positions).max(
+        count = lambda *args: (
+            np.maximum(_count_rows(layer, *args), 1).astype(dtype).reshape(stack, -1)
+        )
+        self._rows = count("matrices", stack, lambda p: p.call.rows)
+        self._output_rows = count("outputs", stack * outputs, lambda p: p.call.rows)
+        self.positions = count("outputs", stack * outputs, lambda p: p.call.positions).max(
             axis=1, keepdims=True
         )
 
@@ -154,7 +163,7 @@ class LayerProbe:
     ) -> _Sample:
         """Gathers about `limit` rows a matrix, weighted so that RᵀR estimates the full sum."""
         splits = {p.call: self._replicas.splitting(p.call.result) for p, _ in self._calls}
-        count = lambda stride: _tally(
+        count = lambda stride: _count_rows(
             self._layer, "matrices", self._stack,
             lambda p: p.call.rows * splits[p.call].size / _rows.stride(stride, p.call),
         )  # fmt: skip
@@ -221,7 +230,7 @@ class LayerProbe:
         return self._collect(total)
 
 
-class Probe:
+class StackStatistics:
     """The statistics of a stack of layers. Results lead with the stack; padding holds zeros.
 
     Each method computes afresh, so that its work lands inside the `lax.cond` that calls it.
@@ -232,7 +241,7 @@ class Probe:
         outputs: The true number of outputs, of shape (stack, 1).
     """
 
-    def __init__(self, block: BlockShape, layers: Sequence[LayerProbe], replicas: Replicas):
+    def __init__(self, block: BlockShape, layers: Sequence[LayerStatistics], replicas: Replicas):
         self._block, self._layers, self._replicas = block, layers, replicas
         self.positions = np.concatenate([layer.positions for layer in layers])
         self._counts = [len(layer.positions) for layer in layers]

@@ -48,13 +48,24 @@ class RecordedLoss:
         return list(map(id, jax.tree.leaves(params))) == list(map(id, self.leaves))
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class DescribedLoss:
+    """A `value_fn` that keeps the networks which are found in it, for `describe` to read."""
+
+    fn: ValueFn
+    networks: list[Any] = dataclasses.field(default_factory=list)
+
+    def __call__(self, params: PyTree) -> jax.Array:
+        return self.fn(params)
+
+
 def differentiate(
     loss_fn: Callable[[PyTree], Any], params: optax.Params, *, has_aux: bool = False
 ) -> tuple[Any, optax.Updates, ValueFn]:
     """Returns the loss, its gradient, and a `value_fn` that spares K-BFGS its own first pass.
 
     With a plain `value_fn`, K-BFGS repeats the user's pass and relies on XLA to merge the two.
-    XLA cannot do so outside `jit` or for layers under `scan` or `remat`, and on a CPU it often
+    XLA cannot do so outside `jit` or for layers under `scan`, and on a CPU it often
     does not when the step is the body of a loop. With this function there is only one pass.
 
     Args:

@@ -4,22 +4,36 @@
 every layout that its shape, name and bias allow, which is nearly always one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 
 from _lossax import model
 from _lossax.model import Layout, Leaf, Role, Shape
-from _lossax.trees import Path, PyTree, paths, tree_for
+from _lossax.trees import (
+    Mask,
+    Path,
+    PyTree,
+    floating,
+    named_leaves,
+    paths,
+    resolve_mask,
+    tree_for,
+    wide_dtype,
+)
 
 Layouts: TypeAlias = PyTree | Callable[[PyTree], PyTree]
+
+_LARGE = 1_000_000  # Parameters. Below this, spare factors cost a few megabytes.
 
 
 class BlockShape(NamedTuple):
     """The padded shape of a layer's matrix. Layers that share one are processed as a stack."""
 
-    inputs: int  # With room for the bias, which is the row after the kernel's.
+    inputs: int  # With the bias, which is the row after the kernel's.
     outputs: int
     lookup: bool  # An embedding by its name, so that its input factor can be diagonal.
 
@@ -28,7 +42,7 @@ class BlockShape(NamedTuple):
 
 
 class Option(NamedTuple):
-    """A layout that a leaf may turn out to have, and the room kept for it."""
+    """A layout that a leaf may turn out to have, and the slots kept for it."""
 
     layout: Layout
     block: BlockShape
@@ -76,24 +90,54 @@ def _given(layouts: Layouts, params: PyTree) -> dict[Path, object]:
     return given
 
 
-def reserve(
-    params: PyTree, selected: Sequence[bool], layouts: Layouts
-) -> tuple[list[list[Option]], dict[BlockShape, int]]:
-    """Returns each leaf's options, and the size of the stack for each block shape."""
-    given = _given(layouts, params)
-    options: list[list[Option]] = []
-    counts: dict[BlockShape, int] = {}
-    for leaf, wanted in zip(model.read(params), selected, strict=True):
-        path = leaf.path
-        candidates = [_check(given[path], path, leaf.shape)] if path in given else leaf.possible
-        first_free = lambda block: counts.get(block, 0)
-        rooms = {layout: _block(leaf, layout) for layout in candidates if wanted}
-        options.append(
-            [
-                Option(layout, block, range(first_free(block), first_free(block) + stack))
-                for layout, (block, stack) in rooms.items()
-            ]
-        )
-        for option in options[-1]:  # Options of one leaf with one shape share their room.
-            counts[option.block] = max(counts.get(option.block, 0), option.slots.stop)
-    return options, counts
+class Slots:
+    """What the state reserves for some parameters. Lists have an entry for each floating leaf.
+
+    Attributes:
+        leaves: What names and shapes say of each leaf.
+        selected: Whether `mask` lets it have factors.
+        options: The layouts that it has slots for, the finest first.
+        counts: The size of the stack for each block shape.
+        dtype: That of all factors.
+    """
+
+    def __init__(
+        self,
+        params: PyTree,
+        mask: Mask | None = None,
+        layouts: Layouts | None = None,
+        compact: bool = False,
+    ):
+        """With `compact`, a large model has no slots for layouts that convention rules out."""
+        for name, leaf in named_leaves(params):
+            if jnp.iscomplexobj(leaf):
+                raise TypeError(f"K-BFGS needs real parameters; store {name} as two real leaves.")
+        flags = resolve_mask(True if mask is None else mask, params)
+        self.selected = jax.tree.leaves(floating(flags, params))
+        params = floating(params, params)
+        self.leaves, given = model.read(params), _given(layouts, params)
+        self.dtype = jnp.result_type(jnp.float32, *map(wide_dtype, jax.tree.leaves(params)))
+        self.counts: dict[BlockShape, int] = {}
+        compact &= sum(math.prod(leaf.shape) for leaf in self.leaves) > _LARGE
+
+        def candidates(leaf: Leaf) -> Sequence[Layout]:
+            if leaf.path in given:
+                return [_check(given[leaf.path], leaf.path, leaf.shape)]
+            likely = {_block(leaf, layout) for layout in leaf.layouts}
+            free = lambda layout: layout.groups > 1 or _block(leaf, layout) in likely
+            return [layout for layout in leaf.possible if not compact or free(layout)]
+
+        self.options = [
+            self._reserve(leaf, candidates(leaf)) if wanted else []
+            for leaf, wanted in zip(self.leaves, self.selected, strict=True)
+        ]
+
+    def _reserve(self, leaf: Leaf, layouts: Sequence[Layout]) -> list[Option]:
+        options = []
+        for layout in layouts:
+            block, stack = _block(leaf, layout)
+            first = self.counts.get(block, 0)
+            options.append(Option(layout, block, range(first, first + stack)))
+        for _, block, slots in options:  # Options of one shape share their slots.
+            self.counts[block] = max(self.counts.get(block, 0), slots.stop)
+        return options

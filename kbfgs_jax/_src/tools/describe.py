@@ -8,13 +8,12 @@ import optax
 
 from _lossax import checks
 from _lossax.model import Layout, natural_layout
-from _lossax.trees import PyTree, is_floating, named_leaves
-from kbfgs_jax._src import transform
+from _lossax.trees import PyTree, is_floating, named_leaves, paths
 from kbfgs_jax._src.alias import kbfgs
-from kbfgs_jax._src.statistics.network import Network, Scope
-from kbfgs_jax._src.statistics.passes import ValueFn
+from kbfgs_jax._src.state import states_in
+from kbfgs_jax._src.statistics.network import Network
+from kbfgs_jax._src.statistics.passes import DescribedLoss, ValueFn, trace_loss
 from kbfgs_jax._src.tools.treatments import fallback, layer_summary
-from kbfgs_jax._src.transform import KBFGSState, Recipe
 
 
 class Treatment(NamedTuple):
@@ -60,21 +59,18 @@ def _bytes(tree: PyTree) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def _treat(network: Network, state: KBFGSState) -> dict[str, Treatment]:
-    names = ["/".join(path) or "<root>" for path in network.paths]
-    known = {}
+def _treat(network: Network, state: optax.OptState) -> dict[str, Treatment]:
+    leaves = network.slots.leaves
+    # Under `optax.partition`, each K-BFGS has its own leaves.
+    own = next(x for x in states_in(state) if paths(x.momentum) == [leaf.path for leaf in leaves])
+    lines = {i: ("fallback", "", fallback(network, i).reason) for i in network.others}
     for layer in network.layers:
-        curvature = state.curvature[str(layer.option.block)]
+        curvature = own.curvature[str(layer.option.block)]
         forms = (type(factor).__name__.lower() for factor in (curvature.inputs, curvature.outputs))
-        known[layer.kernel] = " × ".join(forms), layer_summary(network, layer)
+        lines[layer.kernel] = "preconditioned", " × ".join(forms), layer_summary(network, layer)
         if layer.bias is not None:
-            known[layer.bias] = "", f"bias of {names[layer.kernel]}"
-    return {
-        name: Treatment(shape, "preconditioned", *known[leaf])
-        if leaf in known
-        else Treatment(shape, "fallback", "", fallback(network, leaf).reason)
-        for leaf, (name, shape) in enumerate(zip(names, network.shapes, strict=True))
-    }
+            lines[layer.bias] = "preconditioned", "", f"bias of {leaves[layer.kernel].name}"
+    return {leaves[i].name: Treatment(leaves[i].shape, *line) for i, line in lines.items()}
 
 
 def describe(
@@ -99,14 +95,15 @@ def describe(
         >>> table.leaves["gain"].method, table.leaves["kernel"].detail
         ('fallback', 'dense, 3 → 2')
     """
-    value_fn = checks.require_value_fn(value_fn, "describe")
-    treatments: dict[str, Treatment] = {}
+    loss, tx = DescribedLoss(checks.require_value_fn(value_fn, "describe")), tx or kbfgs()
 
-    def look(recipe: Recipe, scope: Scope, state: KBFGSState, params: PyTree) -> KBFGSState:
-        treatments.update(_treat(Network(value_fn, params, scope), state))
+    def find_layers(params: PyTree) -> optax.OptState:
+        states_in(state := tx.init(params))
+        tx.update(params, state, params, value_fn=loss, warm_start=())  # It takes no step.
         return state
 
-    state = jax.eval_shape(lambda p: transform.visit(tx or kbfgs(), p, value_fn, look), params)
+    state = jax.eval_shape(find_layers, params)
+    treatments = {k: v for network in loss.networks for k, v in _treat(network, state).items()}
     shapes = jax.eval_shape(lambda p: p, params)
 
     def elsewhere(leaf: Any) -> Treatment:
@@ -121,7 +118,7 @@ def find_layouts(value_fn: ValueFn, params: optax.Params) -> PyTree:
     """Returns the `Layout` in which the loss uses each kernel, and `None` for other leaves.
 
     Given as `layouts`, it replaces the guesses that `init` makes from shapes and names. Then
-    each group of a convolution has its own factors, and the state keeps no room for other guesses.
+    each group of a convolution has its own factors, and the state has no slots for other guesses.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -133,8 +130,9 @@ def find_layouts(value_fn: ValueFn, params: optax.Params) -> PyTree:
     layouts: list[Layout | None] = []
 
     def look(params: PyTree) -> None:
-        network = Network(value_fn, params, Scope(mask=False))
-        layouts.extend(map(natural_layout, network.trace.uses, network.shapes))
+        trace = trace_loss(lambda p: (value_fn(p), None), params)
+        shapes = [leaf.shape for leaf in jax.tree.leaves(params) if is_floating(leaf)]
+        layouts.extend(map(natural_layout, trace.uses, shapes))
 
     jax.eval_shape(look, params)
     found = iter(layouts)

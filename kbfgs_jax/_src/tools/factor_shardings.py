@@ -8,7 +8,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from _lossax.trees import PyTree
-from kbfgs_jax._src import transform
+from kbfgs_jax._src.state import is_state, states_in
 
 
 def factor_shardings(
@@ -38,7 +38,7 @@ def factor_shardings(
     if unknown := set(axes) - set(mesh.axis_names):
         raise ValueError(f"`axis_name` has {unknown}; choose among the mesh's {mesh.axis_names}.")
     devices = math.prod(mesh.shape[axis] for axis in axes)
-    transform.states_in(state)
+    states_in(state)
 
     def split(leaf: jax.Array) -> NamedSharding:
         # Whole layers need no communication. Failing that, the longest axis gives equal shares.
@@ -50,8 +50,8 @@ def factor_shardings(
 
     def choose(node: Any) -> Any:
         others = jax.tree.map(lambda _: None, node)
-        if transform.is_state(node):
+        if is_state(node):
             return others._replace(curvature=jax.tree.map(split, node.curvature))
         return others
 
-    return jax.tree.map(choose, state, is_leaf=transform.is_state)
+    return jax.tree.map(choose, state, is_leaf=is_state)

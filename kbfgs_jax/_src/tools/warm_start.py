@@ -1,26 +1,14 @@
 """Starting the input factors from many batches."""
 
+import itertools
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import optax
 
 from _lossax import checks
-from _lossax.trees import PyTree, floating
-from kbfgs_jax._src import transform
-from kbfgs_jax._src.statistics import sharding
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.state import is_state, states_in
 from kbfgs_jax._src.statistics.passes import ValueFn
-from kbfgs_jax._src.transform import KBFGSState, Moments, Recipe
-
-
-def _measure(recipe: Recipe, network: Network, params: PyTree) -> dict[str, Moments]:
-    def measure(params: PyTree) -> dict[str, Moments]:
-        network.begin(params)
-        return transform.measure_moments(recipe, network)
-
-    return sharding.untyped(measure, network.trace.mesh)(floating(params, params))
 
 
 def warm_start(
@@ -50,24 +38,17 @@ def warm_start(
     if (first := next(batches, None)) is None:
         raise ValueError("`value_fns` is empty. Pass one loss function for each batch.")
 
-    def warm(recipe: Recipe, scope: Scope, state: KBFGSState, params: PyTree) -> KBFGSState:
-        network = Network(first, params, scope)
-        mean: Any = _measure(recipe, network, params)
-        for count, value_fn in enumerate(batches, start=2):
-            moments = _measure(recipe, Network(value_fn, params, scope), params)
-            mean = optax.incremental_update(moments, mean, 1 / count)
-
-        def start(state: KBFGSState, mean: dict[str, Moments]) -> KBFGSState:
-            used = transform.start_layers(recipe, network, mean, transform.narrow(state, network))
-            return transform.widen(used, state, network)
-
-        return sharding.untyped(start, network.trace.mesh, like=state)(state, mean)
-
-    state = transform.visit(tx, params, first, warm)
-    flags = jax.tree.leaves([found.started for found in transform.states_in(state)])
-    if not any(isinstance(flag, jax.core.Tracer) or flag.any() for flag in flags):
+    states_in(state := tx.init(params))
+    # An extra argument reaches a transformation inside any chain.
+    zeros, losses = optax.tree.zeros_like(params), itertools.chain([first], batches)
+    _, warmed = tx.update(zeros, state, params, value_fn=first, warm_start=losses)
+    before, after = (jax.tree.leaves([x.curvature for x in states_in(s)]) for s in (state, warmed))
+    changed = ((old != new).any() for old, new in zip(before, after, strict=True))
+    if not any(isinstance(flag, jax.core.Tracer) or flag for flag in changed):
         raise ValueError(
             "`warm_start` started no layer. The losses must be finite and have a layer (see "
             "`describe`), and `tx` must not put off its first update, as `optax.MultiSteps` does."
         )
-    return state
+    return jax.tree.map(
+        lambda old, new: new if is_state(old) else old, state, warmed, is_leaf=is_state
+    )

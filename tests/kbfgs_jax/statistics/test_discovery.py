@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental.ode import odeint
 
 import kbfgs_jax
 from kbfgs_jax import Layout, describe, find_layouts
@@ -28,7 +29,9 @@ def linen(model, x):
 
 
 def fallbacks(table):
-    return {name: leaf.detail for name, leaf in table.leaves.items() if leaf.method == "fallback"}
+    """The leaves whose statistics are not captured."""
+    missed = lambda leaf: leaf.method == "fallback" or "from its gradient" in leaf.detail
+    return {name: leaf.detail for name, leaf in table.leaves.items() if missed(leaf)}
 
 
 class Block(nn.Module):
@@ -46,7 +49,7 @@ class Scanned(nn.Module):
     @nn.compact
     def __call__(self, x):
         options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
-        return nn.scan(nn.remat(Block), **options)(self.use_bias)(x, None)[0]
+        return nn.scan(Block, **options)(self.use_bias)(x, None)[0]
 
 
 ENSEMBLE = nn.vmap(nn.Dense, {"params": 0}, {"params": True}, in_axes=1)
@@ -177,9 +180,12 @@ UNSUPPORTED = {
 
 
 @pytest.mark.parametrize("reason", UNSUPPORTED)
-def test_unsupported_forms_fall_back_visibly(reason):
+def test_forms_that_cannot_be_captured_learn_from_the_gradient_or_fall_back_visibly(reason):
     loss, params = lambda p: UNSUPPORTED[reason](p["kernel"]).sum(), shapes(kernel=(4, 4))
-    assert reason in fallbacks(describe(loss, params))["kernel"]
+    ours = describe(loss, params).leaves["kernel"]
+    assert ours.factors == "dense × dense"
+    assert "from its gradient" in ours.detail
+    assert reason in ours.detail
     step = lambda tx: jax.eval_shape(lambda p: tx.update(p, tx.init(p), p, value_fn=loss), params)
     with pytest.warns(UserWarning, match=f"kernel: .*{reason}"):
         step(kbfgs_jax.kbfgs_2021(0.1, 1.0))
@@ -187,17 +193,18 @@ def test_unsupported_forms_fall_back_visibly(reason):
     assert fallbacks(describe(loss, params, masked)) == {"kernel": "left out by `mask`"}
 
 
-def test_a_misleading_name_falls_back_until_its_layout_is_given():
+def test_a_misleading_name_is_not_captured_until_its_layout_is_given():
     loss, params = lambda p: (X @ p["kernel"].T).sum(), shapes(kernel=(3, 4))
-    assert "find_layouts" in fallbacks(describe(loss, params))["kernel"]
+    assert "find_layouts" in describe(loss, params).leaves["kernel"].detail
     layouts = find_layouts(loss, params)
     assert layouts == {"kernel": Layout((1,), (0,))}
-    assert describe(loss, params, kbfgs_jax.kbfgs(layouts=layouts)).preconditioned == ["kernel"]
+    exact = describe(loss, params, kbfgs_jax.kbfgs(layouts=layouts))
+    assert exact.leaves["kernel"].detail == "dense, 4 → 3"
 
 
 def test_scenario_7_groups_get_their_own_factors_or_a_reported_fallback():
     loss, params = linen(nn.Conv(6, (3, 3), feature_group_count=2), IMAGES)
-    assert "2 groups fall back to shared factors" in describe(loss, params).leaves["kernel"].detail
+    assert "2 groups share their factors" in describe(loss, params).leaves["kernel"].detail
     exact = describe(loss, params, kbfgs_jax.kbfgs(layouts=find_layouts(loss, params)))
     assert exact.leaves["kernel"].detail == "convolution, 2 of 18 → 3"
 
@@ -243,10 +250,46 @@ def test_a_learned_token_in_the_data_is_not_taken_for_the_kernel():
     example = lambda p, x: p["weight"] @ jnp.concatenate([p["token"], x[:, None]], axis=1)
     loss = lambda p: jax.vmap(lambda x: example(p, x))(X).sum()
     table = describe(loss, shapes(weight=(3, 4), token=(4, 2)))
-    assert table.preconditioned == ["weight"]
+    assert table.leaves["weight"].detail == "dense, 4 → 3"
     assert "read by dot_general" in table.leaves["token"].detail
 
 
 def test_a_complex_leaf_is_refused_by_name():
     with pytest.raises(TypeError, match="store phase as two real leaves"):
         kbfgs_jax.kbfgs().init({"phase": np.ones(2, np.complex64)})
+
+
+def two_layers(p, x):
+    return (jnp.tanh(x @ p["w1"] + p["b1"]) @ p["w2"]).sum()
+
+
+def solve_ode(p):
+    velocity = lambda x, _, p: jnp.tanh(x @ p["w1"] + p["b1"]) @ p["w2"]
+    return odeint(velocity, X[0], jnp.arange(2.0), p).sum()
+
+
+INDIRECT = {
+    "nested grad": lambda p, x: jax.grad(lambda x: jax.grad(two_layers, 1)(p, x).sum())(x).sum(),
+    "forward mode": lambda p, x: jax.jvp(lambda x: two_layers(p, x), (x,), (x,))[1],
+    "hessian": lambda p, x: jax.hessian(two_layers, 1)(p, x).sum(),
+    "merged LoRA": lambda p, x: (x @ (np.eye(4, dtype="f") + p["w1"] @ p["w2"])).sum(),
+    "weight norm": lambda p, x: two_layers(p | {"w1": p["w1"] / jnp.linalg.norm(p["w1"])}, x),
+    "ODE solver": lambda p, _: solve_ode(p),
+    "remat": jax.checkpoint(two_layers),
+}
+
+
+@pytest.mark.parametrize("form", INDIRECT)
+def test_every_kernel_has_factors_however_it_is_used(form):
+    loss = lambda p: jax.vmap(INDIRECT[form], (None, 0))(p, X).sum()
+    table = describe(loss, shapes(w1=(4, 3), b1=(3,), w2=(3, 4)))
+    assert table.leaves["w1"].factors == table.leaves["w2"].factors == "dense × dense"
+    if form not in ("merged LoRA", "ODE solver"):
+        assert table.leaves["b1"].detail == "bias of w1"
+
+
+def test_each_part_of_a_partition_is_described():
+    params, labels = shapes(w1=(4, 4), w2=(4, 4)), {"w1": "a", "w2": "b"}
+    tx = optax.partition({"b": kbfgs_jax.kbfgs(memory=2), "a": kbfgs_jax.kbfgs()}, labels)
+    table = describe(lambda p: sum((X @ w).sum() for w in jax.tree.leaves(p)), params, tx)
+    assert [x.factors for x in table.leaves.values()] == ["dense × dense", "dense × limited"]

@@ -10,7 +10,8 @@ import optax
 import pytest
 
 import kbfgs_jax
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.statistics.network import Network
+from kbfgs_jax._src.statistics.slots import Slots
 from tests.kbfgs_jax.helpers import MLP, dense_params, mlp_loss, normal
 
 
@@ -35,11 +36,12 @@ def products(model, gradient, listen):
         value, grads, value_fn = gradient(loss, params)
         if not listen:
             return value, grads
-        network = Network(value_fn, params, Scope())
+        network = Network(value_fn, params, Slots(params))
         network.begin(params)
-        measured = network.measure()
-        seen = [(p.input_rows().local, p.output_rows().local) for p in measured.probes.values()]
-        return value, grads, measured.loss, seen
+        seen = [
+            (p.input_rows().local, p.output_rows().local) for p in network.statistics().values()
+        ]
+        return value, grads, seen
 
     lowered = jax.jit(step).lower(jax.eval_shape(model.init, jax.random.key(0), x), x)
     # On a GPU, products are calls to cuBLAS and cuDNN.
@@ -91,3 +93,20 @@ def test_differentiate_changes_no_result():
 
     # At other parameters, the recorded pass is out of date and must not be used.
     chex.assert_trees_all_close(*both(params, jax.tree.map(lambda p: 2 * p, params)), atol=1e-6)
+
+
+def test_remat_keeps_its_saving():
+    """Capturing would keep the inputs and output gradients of every layer."""
+    block = jax.checkpoint(lambda x, p: (x + jnp.tanh(x @ p["up"]) @ p["down"], None))
+    shapes = {"up": (12, 8, 32), "down": (12, 32, 8)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+
+    def working_memory(tx):
+        def step(params, state, x):
+            loss = lambda p: jnp.mean(jax.lax.scan(block, x, p)[0] ** 2)
+            return tx.update(jax.grad(loss)(params), state, params, value_fn=loss)
+
+        lowered = jax.jit(step).lower(params, jax.eval_shape(tx.init, params), jnp.ones((4096, 8)))
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert working_memory(kbfgs_jax.kbfgs()) < 1.2 * working_memory(optax.adam(0.1))

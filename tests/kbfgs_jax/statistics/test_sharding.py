@@ -13,7 +13,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import kbfgs_jax
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.statistics.network import Network
+from kbfgs_jax._src.statistics.slots import Slots
 from tests.kbfgs_jax.helpers import dense_params, make_step, mlp_loss, normal
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -103,8 +104,8 @@ class Mixed(nn.Module):
 
 def statistics(params, x, reduce=lambda loss: loss, axis_name=None):
     loss = lambda p: reduce(jnp.mean(jnp.sin(Mixed().apply(p, x))))
-    network = Network(loss, params, Scope(axis_name=axis_name))
-    loss, probes = network.measure()
+    network = Network(loss, params, Slots(params), axis_name)
+    probes = network.statistics()
     shared = {
         name: (p.input_mean(), p.output_mean(), p.output_gradient(), p.diagonal())
         for name, p in probes.items()
@@ -117,7 +118,7 @@ def statistics(params, x, reduce=lambda loss: loss, axis_name=None):
         )
         for name, p in probes.items()
     }
-    return (loss, shared), rows
+    return shared, rows
 
 
 @functools.cache

@@ -8,7 +8,8 @@ import pytest
 from jax import lax
 
 from kbfgs_jax import Layout
-from kbfgs_jax._src.statistics.network import Network, Scope
+from kbfgs_jax._src.statistics.network import Network
+from kbfgs_jax._src.statistics.slots import Slots
 from tests.kbfgs_jax.helpers import normal
 
 BATCH = 4
@@ -119,8 +120,8 @@ def measure(loss, params, layout):
 
     @jax.jit
     def run(params):
-        network = Network(loss, params, Scope(layouts={"kernel": layout}))
-        ((name, probe),) = network.first_pass().items()
+        network = Network(loss, params, Slots(params, layouts={"kernel": layout}))
+        ((name, probe),) = network.statistics().items()
         n, k = int(probe.inputs[0, 0]), int(probe.outputs[0, 0])
         vectors = normal(len(probe.positions), network.blocks[name].inputs)
         return {
@@ -240,9 +241,9 @@ def test_sampled_rows_are_true_rows_with_the_right_weight(kind):
     @jax.jit
     def sample(params):
         network = Network(
-            lambda p: head(layer(p["kernel"])), params, Scope(layouts={"kernel": layout})
+            lambda p: head(layer(p["kernel"])), params, Slots(params, layouts={"kernel": layout})
         )
-        (probe,) = network.first_pass().values()
+        (probe,) = network.statistics().values()
         return probe.input_rows(limit).local[0], probe.output_rows(limit).local[0]
 
     stride = {"dense": 2, "scan": 2, "even kernel, stride": 5, "embedding": 3}[kind]
