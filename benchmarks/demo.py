@@ -18,7 +18,7 @@ import landscape_jax
 import rbm_jax
 
 from .data import datasets
-from .experiments.kbfgs._optimizers import DEFAULTS
+from .experiments.kbfgs._shared.optimizers import DEFAULTS
 from .harness import plots
 from .harness.report import Report
 from .harness.training import Plan, Result, State, train

@@ -15,11 +15,11 @@ def autoencoder(
     """Trains until the loss reaches ``goal`` or ``limit`` seconds pass, compiling aside.
 
     Args:
-        examples: An ``.npy`` file of uint8 images.
+        examples: An ``.npz`` file of uint8 images, ``train`` and ``test``.
         encoder: The widths after the input.
         batch_size: Examples in a step.
         damping: The first damping.
-        goal: A training loss, measured on 10,000 evenly spaced examples.
+        goal: A loss on the test images.
         limit: Seconds of training.
 
     Returns:
@@ -33,9 +33,9 @@ def autoencoder(
     from ..models.networks import Autoencoder
 
     images = np.load(examples, allow_pickle=False)
-    pixels = jnp.asarray(images.reshape(len(images), -1) / np.float32(255))
+    flat = lambda x: jnp.asarray(x.reshape(len(x), -1) / np.float32(255))
+    pixels, measured = flat(images["train"]), flat(images["test"])
     model, key, random = Autoencoder(tuple(encoder)), jax.random.key(0), np.random.default_rng(0)
-    measured = pixels[:: max(1, len(pixels) // 10_000)]
     draw = lambda: pixels[random.choice(len(pixels), batch_size, replace=False)]
 
     def loss(params: Any, batch: jax.Array) -> jax.Array:

@@ -13,8 +13,8 @@ import kbfgs_jax
 
 from ..data import datasets
 from ..errors import UsageError
-from ..experiments.kbfgs._optimizers import DEFAULTS, ENTRANTS, muon
-from ..experiments.kbfgs._tasks import MNIST_ENCODERS
+from ..experiments.kbfgs._shared.optimizers import BY_NAME, DEFAULTS, muon
+from ..experiments.kbfgs._shared.tasks import MNIST_ENCODERS
 from ..harness import training
 from ..harness.timing import Timing
 from ..models import networks, tasks
@@ -109,7 +109,7 @@ def race(bench: Bench) -> None:
     def train(who: str, rate: float, steps: int, **options: Any) -> tuple[Timing, float]:
         hyper = {"learning_rate": rate, "steps": steps}
         options |= {"steps_per_epoch": steps, "measure": ("train",), "measure_limit": 10_000}
-        result = training.train(task, training.Plan(ENTRANTS[who], 1, 1000, hyper, **options))
+        result = training.train(task, training.Plan(BY_NAME[who], 1, 1000, hyper, **options))
         seconds, compiling = result.final("seconds"), result.final("compile_seconds")
         return Timing(seconds, seconds, seconds, seconds + compiling), result.final("train_loss")
 
@@ -118,8 +118,8 @@ def race(bench: Bench) -> None:
         "K-BFGS", DEFAULTS["learning_rate"], steps, differentiate=kbfgs_jax.differentiate
     )
     work = f"kbfgs: {steps} steps of the encoder {model.encoder}"
-    peer = {"Muon, 300 steps": theirs} if loss <= target else {}
-    bench.row(work, ours, peer, **{"loss": loss, "Muon's loss": target})
+    outcome = {"loss": loss, "Muon's loss": target, "reached": "yes" if loss <= target else "no"}
+    bench.row(work, ours, {"Muon, 300 steps": theirs}, **outcome)
 
 
 def dense(bench: Bench) -> None:
@@ -190,8 +190,11 @@ def preparation(bench: Bench) -> None:
     loss, params, batch = _mlp(bench.pick(2, 96, 96), depth, 128)
     value_fn, tx = lambda p: loss(p, batch), kbfgs_jax.kbfgs_2020(0.3, 0.3)
     mesh, state = jax.make_mesh((jax.device_count(),), ("data",)), jax.eval_shape(tx.init, params)
+    like = tx.init(params)
+    stored = jax.device_get(like)
     calls = {
         "factor_shardings": lambda: len(kbfgs_jax.factor_shardings(state, mesh)),
+        "upgrade_state": lambda: kbfgs_jax.upgrade_state(stored, like),
         "describe": lambda: kbfgs_jax.describe(value_fn, params).state_bytes,
         "find_layouts": lambda: kbfgs_jax.find_layouts(value_fn, params),
         f"warm_start from {batches} batches": lambda: kbfgs_jax.warm_start(

@@ -8,10 +8,10 @@ from ...data import synthetic
 from ...harness.run import Run
 from ...models import networks, tasks
 from ...models.tasks import Task
-from ._compare import SMOKE, Contest, compare, damped, draw, tabulate
-from ._kfac import kfac
-from ._optimizers import Entrant
-from ._tasks import problem
+from ._shared.compare import SMOKE, Contest, compare, damped, draw, tabulate
+from ._shared.kfac import kfac
+from ._shared.optimizers import TunedOptimizer
+from ._shared.tasks import problem
 
 OPTIMIZERS = (
     "SGD with momentum",
@@ -69,7 +69,7 @@ def main(run: Run, settings: Settings) -> None:
     panels = {}
     for name in settings.tasks:
         baseline = functools.partial(kfac, gaussian=name == "faces")
-        more = {"K-FAC": Entrant(baseline, damped((0.03, 0.3, 3), (0.3, 1, 3)))}
+        more = {"K-FAC": TunedOptimizer(baseline, damped((0.03, 0.3, 3), (0.3, 1, 3)))}
         task = build(run, name, settings.size)
         panels[name] = compare(run, name, task, settings, settings.batch_size, more=more)
         tabulate(run, name, panels[name])

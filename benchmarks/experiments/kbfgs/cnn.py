@@ -8,8 +8,8 @@ import kbfgs_jax
 from ...harness.run import Run
 from ...models import tasks
 from ...models.networks import CNN, VGG, ResNet
-from ._compare import SMOKE, Contest, compare, damped, draw, tabulate, untuned
-from ._optimizers import Entrant
+from ._shared.compare import SMOKE, Contest, compare, damped, draw, tabulate, untuned
+from ._shared.optimizers import TunedOptimizer
 
 OPTIMIZERS = (
     "SGD with momentum",
@@ -20,7 +20,7 @@ OPTIMIZERS = (
     "K-BFGS",
 )
 MORE = {
-    "K-BFGS 2021": Entrant(
+    "K-BFGS 2021": TunedOptimizer(
         lambda rate, damping: kbfgs_jax.kbfgs_2021(rate, damping, update_period=20),
         damped((0.1, 1, 10), (0.03, 0.1, 0.3)),
     ),

@@ -14,7 +14,7 @@ from ...harness.report import spread
 from ...harness.run import Run
 from ...harness.training import Plan
 from ...models import networks, tasks
-from ._kfac import kfac
+from ._shared.kfac import kfac
 
 # By epoch, with the L2 term, from the output stored in the notebook of the authors' repository,
 # renyiryry/kbfgs_neurips2020_public. It has one seed, and no run of K-BFGS(L).

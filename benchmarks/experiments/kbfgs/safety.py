@@ -12,9 +12,9 @@ import kbfgs_jax
 from ...errors import UsageError
 from ...harness.run import Run, TraceRun
 from ...models.tasks import Task
-from ._optimizers import DEFAULTS, ENTRANTS, schedule
-from ._sweep import sweep
-from ._tasks import RACED, problem
+from ._shared.optimizers import BY_NAME, DEFAULTS, schedule
+from ._shared.sweep import sweep
+from ._shared.tasks import RACED, problem
 
 # Each is the multiple of the default rate, whether the rate is constant, and the loss's scale.
 _VARIANTS = {
@@ -34,7 +34,7 @@ class Settings:
     tasks: tuple[str, ...] = RACED
     batch_sizes: tuple[int, ...] = (100, 50, 1000)
     variants: tuple[str, ...] = tuple(_VARIANTS)
-    adam_rates: tuple[float, ...] = tuple(x["learning_rate"] for x in ENTRANTS["Adam"].grid)
+    adam_rates: tuple[float, ...] = tuple(x["learning_rate"] for x in BY_NAME["Adam"].grid)
     length: float = 1.0  # Multiplies each task's usual number of steps.
     measured: int | None = None  # Examples for the final loss; by default as in the race.
     tiny: bool = False

@@ -12,8 +12,8 @@ import numpy as np
 import kbfgs_jax
 
 from ...harness.run import Run
-from ._optimizers import DEFAULTS, Entrant
-from ._sweep import sweep
+from ._shared.optimizers import DEFAULTS, TunedOptimizer
+from ._shared.sweep import sweep
 from .autoencoder import build
 
 Method = Literal["K-BFGS 2020", "K-BFGS 2021", "K-BFGS"]
@@ -63,7 +63,7 @@ def _sweeps(run: Run, settings: Settings) -> dict[Method, Any]:
             for d, r, seed in cells
         ]
         sweeps[name] = functools.partial(
-            sweep, task, Entrant(method, ()), trials, settings.batch_size
+            sweep, task, TunedOptimizer(method, ()), trials, settings.batch_size
         )
     return sweeps
 

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from ...harness.run import Run
-from ._compare import SMOKE, Contest, compare, draw, tabulate
+from ._shared.compare import SMOKE, Contest, compare, draw, tabulate
 from .autoencoder import build
 
 OPTIMIZERS = ("SGD with momentum", "Adam", "Muon", "K-BFGS 2020", "K-BFGS")

@@ -6,8 +6,8 @@ import kbfgs_jax
 
 from ...harness.run import Run
 from ...models import networks, tasks
-from ._compare import SMOKE, Contest, compare, damped, draw, tabulate, untuned
-from ._optimizers import Entrant
+from ._shared.compare import SMOKE, Contest, compare, damped, draw, tabulate, untuned
+from ._shared.optimizers import TunedOptimizer
 
 OPTIMIZERS = (
     "SGD with momentum",
@@ -18,7 +18,9 @@ OPTIMIZERS = (
     "K-BFGS",
 )
 MORE = {
-    "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.003, 0.03, 0.3), (0.03, 0.1, 0.3))),
+    "K-BFGS 2021": TunedOptimizer(
+        kbfgs_jax.kbfgs_2021, damped((0.003, 0.03, 0.3), (0.03, 0.1, 0.3))
+    ),
     "K-BFGS without attention": untuned(lambda name: "Attention" in name),
 }
 

@@ -9,14 +9,14 @@ import optax
 import kbfgs_jax
 from _lossax.trees import leaf_name, map_with_paths
 
-from ...errors import UsageError
-from ...harness import plots
-from ...harness.report import spread
-from ...harness.run import Run
-from ...harness.training import Plan, Result
-from ...models.tasks import Task
-from . import _optimizers
-from ._optimizers import Entrant, rates
+from ....errors import UsageError
+from ....harness import plots
+from ....harness.report import spread
+from ....harness.run import Run
+from ....harness.training import Plan, Result
+from ....models.tasks import Task
+from . import optimizers
+from .optimizers import TunedOptimizer, rates
 
 
 def damped(dampings: Iterable[float], ratios: Sequence[float]) -> tuple[dict[str, float], ...]:
@@ -24,21 +24,21 @@ def damped(dampings: Iterable[float], ratios: Sequence[float]) -> tuple[dict[str
     return tuple({"learning_rate": r * d, "damping": d} for d in dampings for r in ratios)
 
 
-def untuned(left_out: Callable[[str], bool] = lambda name: False) -> Entrant:
+def untuned(left_out: Callable[[str], bool] = lambda name: False) -> TunedOptimizer:
     """`kbfgs` at its defaults, with no factors for the leaves whose names are `left_out`."""
     mask = lambda params: map_with_paths(lambda p, _: not left_out(leaf_name(p)), params)
-    setting = {"learning_rate": _optimizers.DEFAULTS["learning_rate"]}
-    return Entrant(lambda rate: kbfgs_jax.kbfgs(rate, mask=mask), (setting,))
+    setting = {"learning_rate": optimizers.DEFAULTS["learning_rate"]}
+    return TunedOptimizer(lambda rate: kbfgs_jax.kbfgs(rate, mask=mask), (setting,))
 
 
-ENTRANTS = {
-    **_optimizers.ENTRANTS,
-    "RMSprop": Entrant(lambda rate: optax.rmsprop(rate, momentum=0.9), rates(8e-4, 2)),
-    "K-BFGS(L) 2020": Entrant(
+BY_NAME = {
+    **optimizers.BY_NAME,
+    "RMSprop": TunedOptimizer(lambda rate: optax.rmsprop(rate, momentum=0.9), rates(8e-4, 2)),
+    "K-BFGS(L) 2020": TunedOptimizer(
         lambda rate, damping: kbfgs_jax.kbfgs_2020(rate, damping, memory=100),
-        _optimizers.ENTRANTS["K-BFGS 2020"].grid,
+        optimizers.BY_NAME["K-BFGS 2020"].grid,
     ),
-    "K-BFGS 2021": Entrant(kbfgs_jax.kbfgs_2021, damped((0.3, 3, 10), (0.03, 0.1, 0.3))),
+    "K-BFGS 2021": TunedOptimizer(kbfgs_jax.kbfgs_2021, damped((0.3, 3, 10), (0.03, 0.1, 0.3))),
     "K-BFGS": untuned(),
 }
 
@@ -81,18 +81,18 @@ def compare(
     batch_size: int,
     *,
     by: str = "train_loss",
-    more: Mapping[str, Entrant] = {},
+    more: Mapping[str, TunedOptimizer] = {},
 ) -> dict[str, Outcome]:
     """Tunes each optimizer on the first seed for the final `by`, then runs the other seeds."""
-    entrants, outcomes = {**ENTRANTS, **more}, {}
-    if unknown := [name for name in contest.optimizers if name not in entrants]:
-        raise UsageError(f"Unknown optimizer {unknown[0]!r}: choose from {', '.join(entrants)}.")
+    known, outcomes = {**BY_NAME, **more}, {}
+    if unknown := [name for name in contest.optimizers if name not in known]:
+        raise UsageError(f"Unknown optimizer {unknown[0]!r}: choose from {', '.join(known)}.")
     steps = contest.rounds * contest.steps_per_round
     for name in contest.optimizers:
-        whole, label = entrants[name].grid, f"{title}, {name}"
+        whole, label = known[name].grid, f"{title}, {name}"
         grid = whole[max(len(whole) - contest.trials + 1, 0) // 2 :][: max(contest.trials, 1)]
         plan = Plan(
-            entrants[name],
+            known[name],
             contest.rounds,
             batch_size,
             hyper={"steps": steps},

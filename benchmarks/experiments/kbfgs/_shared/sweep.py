@@ -1,10 +1,11 @@
 """Many short runs of one optimizer at once, for final losses alone.
 
 A race takes hundreds of runs of networks too small to fill an accelerator, so there they are
-mapped with `jax.vmap`. Times come from the shared loop, never from here.
+mapped with `jax.vmap`. Steps are as in the README: one jitted call, with a plain `value_fn`.
 """
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,10 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import kbfgs_jax
-
-from ...harness.batches import shuffled_rows
-from ...models.tasks import Batch, Loss, PyTree, Task
+from ....harness.batches import shuffled_rows
+from ....models.tasks import Batch, Loss, PyTree, Task
 
 Optimizer: TypeAlias = Callable[..., optax.GradientTransformation]
 Hyper: TypeAlias = dict[str, jax.Array]
@@ -24,7 +23,7 @@ Hyper: TypeAlias = dict[str, jax.Array]
 _MEASURE_BATCH = 250
 
 
-class _Lane(NamedTuple):
+class _Progress(NamedTuple):
     """One run's progress."""
 
     params: PyTree
@@ -61,30 +60,38 @@ def sweep(
 
     Returns:
         For each trial the ``start`` loss, the ``peak`` loss of any batch, and the final ``train``
-        and ``test`` losses, which are NaN after divergence.
+        and ``test`` losses, which are NaN after divergence. ``seconds`` is the mean time of a
+        step after the first, which compiles.
     """
     task.steps_per_epoch(batch_size)
     trials = [{"seed": 0, "loss_scale": 1.0, **trial} for trial in trials]
     hyper = {name: np.array([trial[name] for trial in trials], np.float32) for name in trials[0]}
-    mapped = runs_at_once() and not trace
+    mapped = runs_at_once() and len(trials) > 1 and not trace
     start, step, measure = _programs(task.init, task.loss, optimizer, mapped, measured)
     if trace:
         first = {name: values[0] for name, values in hyper.items()}
         rows = np.zeros(batch_size, np.int32)
         step.trace(jax.eval_shape(start, first), first, rows, task.splits["train"], 0)
-        return dict.fromkeys(("start", "peak", "train", "test"), np.full(len(trials), np.nan))
+        return dict.fromkeys(
+            ("start", "peak", "train", "test", "seconds"), np.full(len(trials), np.nan)
+        )
     data = jax.device_put({name: task.splits[name] for name in ("train", "test")})
 
     def train(hyper: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         steps, count = int(hyper["steps"].max()), len(data["train"][0])
         orders = [shuffled_rows(int(s), count, batch_size, 0, steps) for s in hyper["seed"].flat]
         numbers = jax.device_put(hyper)
-        lane = start(numbers)
+        run = start(numbers)
         # A loop on the host keeps convolutions fast on a CPU, and never waits for an accelerator.
         for index, rows in enumerate(np.stack(orders, axis=1) if mapped else orders[0]):
-            lane = step(lane, numbers, rows, data["train"], index)
-        finals = {name: measure(lane, split) for name, split in data.items()}
-        return jax.device_get(finals | {"start": lane.start, "peak": lane.peak})
+            run = step(run, numbers, rows, data["train"], index)
+            if index == 0:
+                jax.block_until_ready(run)
+                started = time.perf_counter()
+        jax.block_until_ready(run)
+        seconds = np.full(hyper["steps"].shape, (time.perf_counter() - started) / max(steps - 1, 1))
+        finals = {name: measure(run, split) for name, split in data.items()}
+        return jax.device_get(finals | {"start": run.start, "peak": run.peak, "seconds": seconds})
 
     if mapped:
         return train(hyper)
@@ -103,37 +110,37 @@ def _programs(
         key = jax.random.key(hyper["seed"].astype(jnp.uint32))
         return optax.with_extra_args_support(optimizer(**own)), key
 
-    def start(hyper: Hyper) -> _Lane:
+    def start(hyper: Hyper) -> _Progress:
         tx, key = build(hyper)
         params, stats = init(key)
-        return _Lane(params, stats, tx.init(params), jnp.zeros(()), jnp.zeros(()))
+        return _Progress(params, stats, tx.init(params), jnp.zeros(()), jnp.zeros(()))
 
-    def step(lane: _Lane, hyper: Hyper, rows: jax.Array, data: Batch, index: jax.Array) -> _Lane:
+    def step(
+        run: _Progress, hyper: Hyper, rows: jax.Array, data: Batch, index: jax.Array
+    ) -> _Progress:
         tx, key = build(hyper)
         key = jax.random.fold_in(jax.random.fold_in(key, 2**31), index)
         batch = tuple(array[rows] for array in data)
 
         def objective(params: PyTree) -> tuple[jax.Array, Any]:
-            metrics, stats = loss(params, lane.stats, batch, key)
+            metrics, stats = loss(params, run.stats, batch, key)
             return hyper["loss_scale"] * metrics["loss"], (metrics["loss"], stats)
 
-        # The gradient is the usual one, and other optimizers ignore `value_fn`.
-        (_, (value, stats)), grads, value_fn = kbfgs_jax.differentiate(
-            objective, lane.params, has_aux=True
-        )
-        updates, opt_state = tx.update(grads, lane.opt_state, lane.params, value_fn=value_fn)
-        after = optax.apply_updates(lane.params, updates), stats, jnp.maximum(lane.peak, value)
+        (_, (value, stats)), grads = jax.value_and_grad(objective, has_aux=True)(run.params)
+        value_fn = lambda params: objective(params)[0]
+        updates, opt_state = tx.update(grads, run.opt_state, run.params, value_fn=value_fn)
+        after = optax.apply_updates(run.params, updates), stats, jnp.maximum(run.peak, value)
         # Mapped runs all go on until the longest ends; one that is over stays as it is.
-        before = lane.params, lane.stats, lane.peak
+        before = run.params, run.stats, run.peak
         params, stats, peak = optax.tree.where(index < hyper["steps"], after, before)
-        return _Lane(params, stats, opt_state, jnp.where(index == 0, value, lane.start), peak)
+        return _Progress(params, stats, opt_state, jnp.where(index == 0, value, run.start), peak)
 
-    def measure(lane: _Lane, split: Batch) -> jax.Array:
+    def measure(run: _Progress, split: Batch) -> jax.Array:
         # Evenly spaced examples, so that all of a text is represented.
         total = len(split[0])
         size = min(total, measured, _MEASURE_BATCH)
         rows = np.linspace(0, total - 1, min(total, measured) // size * size).round().astype(int)
-        on = lambda rows: loss(lane.params, lane.stats, tuple(x[rows] for x in split), None)
+        on = lambda rows: loss(run.params, run.stats, tuple(x[rows] for x in split), None)
         return jax.lax.map(lambda rows: on(rows)[0]["loss"], rows.reshape(-1, size)).mean()
 
     if not mapped:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from ...models.tasks import Batch, PyTree, pixels
+from ....models.tasks import Batch, PyTree, pixels
 
 _DECAY = 0.9
 _PERIOD = 20  # Inverses are taken on each of the first steps up to this, and then this often.

@@ -1,0 +1,1 @@
+"""The tasks, optimizers and loops that the K-BFGS experiments share."""
