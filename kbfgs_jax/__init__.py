@@ -2,6 +2,7 @@
 
 from _lossax.model import Layout
 from kbfgs_jax._src.alias import kbfgs, scale_by_kbfgs
+from kbfgs_jax._src.full_batch.transform import FullBatchState, full_batch
 from kbfgs_jax._src.papers.goldfarb_2020 import kbfgs_2020
 from kbfgs_jax._src.papers.ren_2021 import kbfgs_2021
 from kbfgs_jax._src.state import KBFGSState
@@ -14,6 +15,7 @@ from kbfgs_jax._src.tools.warm_start import warm_start
 
 __all__ = [
     "Description",
+    "FullBatchState",
     "KBFGSState",
     "Layout",
     "Treatment",
@@ -23,6 +25,7 @@ __all__ = [
     "differentiate",
     "factor_shardings",
     "find_layouts",
+    "full_batch",
     "kbfgs",
     "kbfgs_2020",
     "kbfgs_2021",

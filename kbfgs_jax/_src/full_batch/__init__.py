@@ -1,0 +1,1 @@
+"""Minimizing a deterministic loss to high precision."""
