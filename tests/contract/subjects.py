@@ -36,6 +36,7 @@ class Subject:
     # It is another's code with other options, and so skips the tests that compile a wrapper.
     alias: bool = False
     unchained: Callable | None = None  # Our part, where `factory` chains it with one of optax's.
+    on_replicas: "Subject | None" = None  # What it turns into where a mapped axis splits the batch.
 
     def __call__(self, rate=RATE, **options):
         return self.factory(**{self.rate_name: rate}, **dict(self.options), **options)
@@ -62,7 +63,22 @@ def _monitor(learning_rate, mask=None, axis_name=None):
     return landscape_jax.monitor_sharpness(sgd, 2, max_steps=3, mask=mask, axis_name=axis_name)
 
 
+def _full_batch(learning_rate, gauss_newton=None, memory_size=None, axis_name=None):
+    """It has no rate, so its steps are scaled, by one at the usual rate."""
+    options = {"gauss_newton": gauss_newton, "memory_size": memory_size, "axis_name": axis_name}
+    scale = optax.scale_by_learning_rate(learning_rate, flip_sign=False)
+    return optax.chain(kbfgs_jax.full_batch(**options), scale, optax.scale(1 / RATE))
+
+
 _kbfgs = functools.partial(Subject, needs_value_fn=True, needs_whole_layers=True)
+_QUASI_NEWTON = _kbfgs(
+    "full_batch_limited",
+    _full_batch,
+    (("gauss_newton", False), ("memory_size", 2)),
+    static_args=("memory_size",),
+    unchained=kbfgs_jax.full_batch,
+    alias=True,
+)
 
 SUBJECTS = [
     Subject("lab", lab_jax.lab, quantizes=True),
@@ -74,6 +90,15 @@ SUBJECTS = [
     _kbfgs("scale_by_kbfgs", _scale_by_kbfgs, unchained=kbfgs_jax.scale_by_kbfgs, alias=True),
     _kbfgs("kbfgs_2020", kbfgs_jax.kbfgs_2020, (("damping", 0.3),)),
     _kbfgs("kbfgs_2021", kbfgs_jax.kbfgs_2021, (("damping", 1.0),)),
+    _kbfgs(
+        "full_batch",
+        _full_batch,
+        (("memory_size", 2),),
+        static_args=("memory_size",),
+        unchained=kbfgs_jax.full_batch,
+        on_replicas=_QUASI_NEWTON,
+    ),
+    _QUASI_NEWTON,
     Subject(
         "rk2",
         _rk2,

@@ -93,7 +93,9 @@ def test_20_sharded_batch_and_params_match_one_device(family, params, axis_type)
 def test_20_replicas_with_an_averaged_loss_need_no_axis_name(family, params):
     train = lambda p, batches: scan(family(), p, batches, loss=averaged_loss)
     after = shard_map(train, (P(), P(None, "i")), P())(jax.device_get(params), make_batches())
-    assert_close(jax.device_get(after), jax.device_get(loop(family, params)[0]))
+    assert_close(
+        jax.device_get(after), jax.device_get(loop(family.on_replicas or family, params)[0])
+    )
 
 
 @pytest.mark.parametrize("kind", ["shard_map", "pmap"])
@@ -106,7 +108,7 @@ def test_20_replicas_with_their_own_losses_are_right_or_ask(family, params, kind
         return jax.tree.map(lambda x: x[3], jax.pmap(fn, "i")(stacked([params] * 4), quarters()))
 
     after = unless_it_asks(train) or jax.device_get(train(axis_name="i"))
-    assert_close(after, jax.device_get(loop(family, params)[0]))
+    assert_close(after, jax.device_get(loop(family.on_replicas or family, params)[0]))
 
 
 @pytest.mark.parametrize("kind", ["shard_map", "pmap"])
