@@ -12,7 +12,7 @@ import numpy as np
 
 from _lossax import jaxpr
 from _lossax.jaxpr import Equation, Program, Trait, Var, has
-from _lossax.trees import is_floating
+from _lossax.trees import is_floating, is_key
 
 _LARGEST_COMPARED = 16  # Constants are compared by value up to the size of a point's coordinates.
 
@@ -58,10 +58,13 @@ def flatten(fn: Callable[..., Any], leaves: Sequence[Any], keep_custom: bool) ->
     done: dict[Any, tuple[list[Any], list[Any]]] = {}
 
     def identify(value: Any) -> Any:
-        if isinstance(value, jax.core.Tracer) or np.size(value) > _LARGEST_COMPARED:
+        if (
+            isinstance(value, jax.core.Tracer)
+            or is_key(value)
+            or np.size(value) > _LARGEST_COMPARED
+        ):
             return id(value)
-        kind = jax.typeof(value)
-        return (kind, np.asarray(value).tobytes()) if is_floating(kind) else (kind, repr(value))
+        return jax.typeof(value), np.asarray(value).tobytes()
 
     def rule(eqn: Equation, operands: list[Any]) -> list[Any]:
         if not eqn.outvars:  # Such as `jax.debug.print`.

@@ -1,5 +1,7 @@
 """What is read from a traced loss, against dense derivatives of hand-written residuals."""
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -175,3 +177,30 @@ def test_wide_kernels_are_factored_in_either_direction():
 
 def test_a_kernel_that_is_scaled_first_is_not_factored():
     assert_gram([scaled], width=40, points=3, wide=True)
+
+
+def linen_model(x):
+    layers = nn.Dense(64), nn.LayerNorm(), nn.gelu, nn.Dense(64), nn.silu, nn.Dense(2)
+    model = nn.Sequential(layers)
+    return jax.eval_shape(model.init, jax.random.key(0), x), model.apply
+
+
+def equinox_model(_):
+    model = eqx.filter_eval_shape(eqx.nn.MLP, 2, 2, 64, 2, jnp.sin, key=jax.random.key(0))
+    params, rest = eqx.partition(model, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    return params, lambda p, x: eqx.combine(p, rest)(x)
+
+
+@pytest.mark.parametrize("make", [linen_model, equinox_model])
+def test_library_models_get_gauss_newton_steps(make):
+    points = RANDOM.normal(size=(2000, 2))
+    params, apply = make(points[0])
+
+    def loss(p):
+        divergence = lambda x: jnp.trace(jax.jacfwd(apply, 1)(p, x))
+        values = jax.vmap(apply, (None, 0))(p, points[:100])
+        return jnp.mean(jax.vmap(divergence)(points) ** 2) + jnp.mean(values**2)
+
+    tx = kbfgs_jax.full_batch(gauss_newton=True)
+    updates = jax.eval_shape(lambda p: tx.update(p, tx.init(p), p, value_fn=loss)[0], params)
+    assert jax.tree.structure(updates) == jax.tree.structure(params)
