@@ -105,16 +105,16 @@ def _race(run: Run, title: str, settings: Settings) -> dict[str, dict]:
         if not (candidates := _candidates(name, terms, layers, settings)):
             return MISSING
 
-        def trial(setting: str) -> float:
-            seconds = settings.trial * settings.seconds
-            return np.nanmin(
-                _solve(candidates[setting], layers, error, seconds, settings)["errors"]
-            )
-
-        best = min(candidates, key=trial) if len(candidates) > 1 else next(iter(candidates))
-        return _solve(candidates[best], layers, error, settings.seconds, settings) | {
-            "setting": best
-        }
+        solve = lambda key, seconds: _solve(candidates[key], layers, error, seconds, settings)
+        tried = list(candidates) if len(candidates) > 1 else []
+        trials = {key: solve(key, settings.trial * settings.seconds) for key in tried}
+        best = min(
+            trials, key=lambda key: np.nanmin(trials[key]["errors"]), default=min(candidates)
+        )
+        found = solve(best, settings.seconds)
+        # After the trials, the step is compiled already.
+        compiling = max(arm["compiling"] for arm in (found, *trials.values()))
+        return found | {"setting": best, "compiling": compiling}
 
     arms = {
         n: run.arm(f"{title}, {n}", functools.partial(best_run, n)) for n in settings.optimizers
