@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow test-pretrained lint docs
+.PHONY: demo test test-slow test-pretrained test-jaxpr lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/lossax demo $(ARGS)
@@ -16,6 +16,11 @@ test-slow: $(VENV)/.installed-test
 
 test-pretrained: $(VENV)/.installed-test
 	$(PYTEST) -m pretrained $(ARGS)
+
+# The tests most exposed to JAX's release, for a quick look at another one.
+test-jaxpr: $(VENV)/.installed-test
+	$(PYTEST) -m "not slow and not pretrained" $(ARGS) tests/_lossax/jaxpr tests/_lossax/model \
+		tests/kbfgs_jax/statistics/test_discovery.py tests/landscape_jax/alignment
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
