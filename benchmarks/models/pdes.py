@@ -138,14 +138,18 @@ def _burgers_place(unit: np.ndarray) -> np.ndarray:
     return np.stack([unit[:, 0], 0.06 * z + 0.94 * z**3], axis=1)
 
 
+def cole_hopf(points: np.ndarray) -> np.ndarray:
+    """Returns Burgers' exact solution at points (t, x), by Gauss-Hermite quadrature."""
+    nodes, weights = special.roots_hermite(200)
+    y = np.pi * (points[..., 1:] - np.sqrt(4 * VISCOSITY * points[..., :1]) * nodes)
+    density = weights * np.exp(-np.cos(y) / (2 * np.pi * VISCOSITY))
+    return -(np.sin(y) * density).sum(-1) / density.sum(-1)
+
+
 @functools.cache
 def _burgers_reference() -> tuple[np.ndarray, np.ndarray]:
-    """The Cole-Hopf integral, by Gauss-Hermite quadrature."""
     grid = _grid(np.linspace(0, 1, 51), np.linspace(-1, 1, 256))
-    nodes, weights = special.roots_hermite(200)
-    y = np.pi * (grid[..., 1:] - np.sqrt(4 * VISCOSITY * grid[..., :1]) * nodes)
-    density = weights * np.exp(-np.cos(y) / (2 * np.pi * VISCOSITY))
-    return grid, -(np.sin(y) * density).sum(-1) / density.sum(-1)
+    return grid, cole_hopf(grid)
 
 
 def _allen_cahn_ansatz(network: Field, point: jax.Array) -> jax.Array:
