@@ -1,6 +1,5 @@
 """An RBM as a scikit-learn transformer. Importing this module imports scikit-learn."""
 
-import dataclasses
 import functools
 import math
 import warnings
@@ -18,18 +17,27 @@ from sklearn.utils import Tags, check_random_state, gen_batches
 from sklearn.utils.sparsefuncs import mean_variance_axis
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from _lossax.checks import check_count, check_number
+from _lossax.checks import as_array, check_count, check_number
 from rbm_jax._src.evaluation.likelihood import pseudo_log_likelihood
+from rbm_jax._src.model.base import Params, params_of
 from rbm_jax._src.model.layers import RBM
-from rbm_jax._src.model.units import Bernoulli, Gaussian, Unit
+from rbm_jax._src.model.units import (
+    Bernoulli,
+    Categorical,
+    Gaussian,
+    Unit,
+    copies,
+    in_unit_interval,
+)
 from rbm_jax._src.sampling.samplers import PersistentChains
+from rbm_jax._src.training.coordinates import natural_units, scaled
 from rbm_jax._src.training.fit import fit
 from rbm_jax._src.training.loss import contrastive_loss
-from rbm_jax._src.training.step import params_of
 
 __all__ = ["RBMTransformer"]
 
 _ONLINE_RATE = 0.1  # BernoulliRBM's default.
+_BLOCK_VALUES = 2**22  # Entries of `X` that are made dense at a time.
 
 
 class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -85,11 +93,10 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X = validate_data(self, X, accept_sparse="csr", dtype=np.float32)
         rbm = self._start(X)
         if self.n_iter:
-            sparse = scipy.sparse.issparse(X)
             rate = self.learning_rate
             fit(
                 rbm,
-                _DenseBatches(X, self.batch_size, self.random_state_) if sparse else X,
+                X,
                 key=self._key(),
                 epochs=self.n_iter,
                 batch_size=self.batch_size,
@@ -105,8 +112,11 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         rbm = self._start(X) if new else self.to_rbm()
         chains = self._chains(rbm, X) if new else self.h_samples_
         optimizer = _sgd(self.learning_rate or _ONLINE_RATE, self.visible_, self.hidden_)
-        v = rbm.as_visible(_dense(X), "X")
-        params, chains = jax.device_get(_online_step(optimizer, rbm, v, chains, self._key()))
+        negatives, (chains,) = PersistentChains().step(rbm, X[:1], self._key(), (chains,))
+        params = params_of(rbm)
+        for block in _blocks(X):
+            share = block.shape[0] / X.shape[0]
+            params = _descend(optimizer, params, rbm, rbm.as_visible(block, "X"), negatives, share)
         if not all(np.isfinite(array).all() for array in params.values()):
             raise FloatingPointError("This step diverged and was dropped. Lower `learning_rate`.")
         nnx.update(rbm, params)
@@ -124,7 +134,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
     def gibbs(self, v: Any) -> np.ndarray:
         """Returns `v` after one Gibbs sweep. Each call draws fresh noise."""
-        return np.array(self.to_rbm().gibbs(self._key(), _dense(v)))
+        return np.array(self.to_rbm().gibbs(self._key(), v))
 
     def score_samples(self, X: Any) -> np.ndarray:
         """Returns the pseudo-log-likelihood at one random feature, with `X` on the unit's levels.
@@ -134,15 +144,13 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         X, rbm = self._checked(X), self.to_rbm()
         seed = check_random_state(self.random_state).randint(2**31)
 
-        def score(rows: slice) -> jax.Array:
-            if (levels := self.visible_.levels) is None:
-                return -rbm.free_energy(_dense(X[rows]))
-            v = np.round(_dense(X[rows]) * (levels - 1)) / (levels - 1)
-            return pseudo_log_likelihood(
-                rbm, v, jax.random.fold_in(jax.random.key(seed), rows.start)
-            )
+        def score(index: int, block: np.ndarray) -> np.ndarray:
+            if self.visible_.levels is None:
+                return -np.asarray(rbm.free_energy(block))
+            n, key = copies(self.visible_), jax.random.fold_in(jax.random.key(seed), index)
+            return np.asarray(pseudo_log_likelihood(rbm, np.round(n * block) / n, key))
 
-        return np.concatenate([score(rows) for rows in gen_batches(X.shape[0], 1000)])
+        return np.concatenate([score(*pair) for pair in enumerate(_blocks(X))])
 
     def to_rbm(self) -> RBM:
         """Returns a copy of the fitted model as an `rbm_jax.RBM`."""
@@ -179,6 +187,8 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
             check_number("learning_rate", self.learning_rate, lambda r: r > 0, "positive, or None")
         if getattr(self.visible, "learn_scale", False):
             raise ValueError("`visible` cannot learn its scale here; put a StandardScaler first.")
+        if isinstance(self.visible, Categorical):
+            raise ValueError("`visible` cannot be Categorical here; use `rbm_jax.RBM` itself.")
         self.visible_, self.hidden_ = self.visible or _unit_for(X), self.hidden or Bernoulli()
         self.random_state_ = check_random_state(self.random_state)
         return self._build(self.random_state_.randint(2**31))
@@ -188,7 +198,7 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return RBM(*size, visible=self.visible_, hidden=self.hidden_, rngs=nnx.Rngs(seed))
 
     def _chains(self, rbm: RBM, X: Any) -> jax.Array:
-        first = _dense(X[np.arange(self.batch_size) % X.shape[0]])
+        first = X[np.arange(self.batch_size) % X.shape[0]]
         return rbm(first, key=self._key())
 
     def _keep(self, rbm: RBM, chains: Any) -> Self:
@@ -205,55 +215,43 @@ class RBMTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return jax.random.key(self.random_state_.randint(2**31))
 
 
-@dataclasses.dataclass
-class _DenseBatches:
-    """A sparse matrix, shuffled and made dense one batch at a time."""
-
-    matrix: Any
-    size: int
-    rng: np.random.RandomState
-
-    def __len__(self) -> int:
-        return math.ceil(self.matrix.shape[0] / self.size)
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        order = np.resize(self.rng.permutation(self.matrix.shape[0]), (len(self), self.size))
-        return (self.matrix[rows].toarray() for rows in order)
-
-
-def _dense(X: Any) -> Any:
-    return X.toarray() if scipy.sparse.issparse(X) else X
+def _blocks(X: Any) -> Iterator[np.ndarray]:
+    """Dense rows, so few at a time that sparse and wide data need little memory."""
+    size = max(1, _BLOCK_VALUES // X.shape[1])
+    return (as_array(X[rows], "`X`") for rows in gen_batches(X.shape[0], size))
 
 
 def _unit_for(X: Any) -> Unit:
-    if X.min() >= 0 and X.max() <= 1:
+    if in_unit_interval(X.min(), X.max()):
         return Bernoulli()
     warnings.warn(
         "`X` goes outside [0, 1], so it is modelled by Gaussian visible units. Scale it to "
         "[0, 1] for Bernoulli units, or choose with `visible`.",
         stacklevel=4,
     )
-    variances = mean_variance_axis(X, 0)[1] if scipy.sparse.issparse(X) else X.var(0)
+    variances = mean_variance_axis(X, 0)[1] if scipy.sparse.issparse(X) else X.var(0, float)
     return Gaussian(math.sqrt(variances.mean()) or 1.0)
 
 
 @functools.lru_cache(maxsize=32)  # The same object again reuses its compiled loop.
 def _sgd(rate: float, visible: Unit, hidden: Unit) -> optax.GradientTransformation:
     """SGD with the units' gains divided out, so that one rate suits them all."""
-    gains = {
-        "kernel": max(visible.gain if visible.levels else 1, hidden.gain if hidden.levels else 1),
-        "visible_bias": visible.gain,
-        "hidden_bias": hidden.gain,
-    }
-    scale = lambda layer: {name: -rate / gains[name] * grad for name, grad in layer.items()}
+    n_visible, n_hidden = copies(visible), copies(hidden)
+    gains = {"kernel": max(n_visible, n_hidden), "visible_bias": n_visible, "hidden_bias": n_hidden}
+    scale = lambda layer: optax.tree.scale(-rate, scaled(layer, gains, -1))
     return optax.stateless(lambda grads, _: tuple(map(scale, grads)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _online_step(
-    optimizer: optax.GradientTransformation, rbm: RBM, v: jax.Array, chains: Any, key: jax.Array
-) -> tuple[dict[str, jax.Array], jax.Array]:
-    negatives, (chains,) = PersistentChains().step(rbm, v, key, (chains,))
+def _descend(
+    sgd: optax.GradientTransformation,
+    params: Params,
+    rbm: RBM,
+    v: Any,
+    negatives: Any,
+    share: float,
+) -> Params:
+    """Adds to `params` a block's share of the step from `rbm`."""
     grads = params_of(jax.grad(contrastive_loss)(rbm, v, negatives=negatives))
-    (updates,), _ = optimizer.update((grads,), optimizer.init(grads))
-    return optax.apply_updates(params_of(rbm), updates), chains
+    (updates,), _ = sgd.update((scaled(grads, natural_units(rbm), 2),), sgd.init(grads))
+    return optax.tree.add_scale(params, share, updates)

@@ -61,6 +61,8 @@ def layer(bench: Bench) -> None:
     data, key = _binary(count, visible), jax.random.key(0)
     rbm = rbm_jax.RBM(visible, hidden, rngs=nnx.Rngs(0))
     narrow = rbm_jax.RBM(visible, bench.pick(2, 14, 17), rngs=nnx.Rngs(0))
+    symbols = (data[:, : visible // 4] * 3).astype(int)
+    potts = rbm_jax.RBM(visible // 4, hidden, visible=rbm_jax.Categorical(4), rngs=nnx.Rngs(0))
     sweeps = bench.pick(2, 20, 20)
     with _saved(data) as path:
         peer = lambda method: {
@@ -91,10 +93,13 @@ def layer(bench: Bench) -> None:
             narrow, data
         ),
         f"log_partition, {narrow.n_hidden} hidden": lambda: rbm_jax.log_partition(narrow),
+        f"exact sample, {narrow.n_hidden} hidden": lambda: narrow.sample(key, count),
+        "gibbs, categorical": lambda: potts.gibbs(key, symbols),
         "sheet": lambda: rbm_jax.sheet(data.reshape(count, 2, -1, 1)),
         "filters": lambda: rbm_jax.filters(rbm, (2, visible // 2, 1)),
         "step of PersistentChains": step_of(rbm_jax.PersistentChains()),
         "step of ParallelTempering": step_of(rbm_jax.ParallelTempering()),
+        "step of AnnealedChains": step_of(rbm_jax.AnnealedChains()),
     }
     for name, call in list(calls.items())[: bench.pick(2, None, None)]:
         bench.row(name, bench.time(call, seconds=0.2))

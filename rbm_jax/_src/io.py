@@ -1,27 +1,21 @@
 """Models as safetensors files, with their architecture in the header."""
 
 import dataclasses
-import json
 from typing import Any
 
 import jax
-import numpy as np
-import safetensors
-import safetensors.numpy
 from flax import nnx
 
-from _lossax.io.files import PathLike, atomic_write
-from _lossax.sharding import fetch
-from rbm_jax._src.model.base import Layer
+from _lossax.io.files import PathLike
+from _lossax.io.tensors import load_tensors, save_tensors, to_device
+from rbm_jax._src.model.base import Layer, params_of
 from rbm_jax._src.model.layers import RBM, ConvRBM
 from rbm_jax._src.model.stack import Model, Stack, layers_of
-from rbm_jax._src.model.units import Bernoulli, Gaussian, Multinary, Unit
-from rbm_jax._src.training.step import params_of
+from rbm_jax._src.model.units import Bernoulli, Categorical, Gaussian, Multinary, Unit
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_HEADER = "rbm_jax"
-_UNITS = {kind.__name__: kind for kind in (Bernoulli, Multinary, Gaussian)}
+_UNITS = {kind.__name__: kind for kind in (Bernoulli, Multinary, Gaussian, Categorical)}
 _LAYERS = {kind.__name__: kind for kind in (RBM, ConvRBM)}
 _SIZES = {
     RBM: ("n_visible", "n_hidden"),
@@ -30,7 +24,7 @@ _SIZES = {
 
 
 def save(path: PathLike, model: Model) -> None:
-    """Writes a layer or a stack to one safetensors file, atomically."""
+    """Writes a layer or a stack to one safetensors file with a checksum, atomically."""
     layers = layers_of(model)
     for layer in layers:
         if {type(layer), type(layer.visible), type(layer.hidden)} - {*_SIZES, *_UNITS.values()}:
@@ -39,29 +33,29 @@ def save(path: PathLike, model: Model) -> None:
                 "`nnx.state(model)` with Orbax instead."
             )
     header = {
-        "version": FORMAT_VERSION,
         "layers": [describe(layer) for layer in layers],
         "coupling": model.coupling if isinstance(model, Stack) else None,
     }
-    # A view from the device may be transposed in memory, and safetensors would not notice.
-    arrays = {name: np.array(x, order="C") for name, x in fetch(_named_params(layers)).items()}
-    content = safetensors.numpy.save(arrays, {_HEADER: json.dumps(header)})
-    with atomic_write(path) as file:
-        file.write(content)
+    save_tensors(path, _named_params(layers), header, format="rbm_jax", version=FORMAT_VERSION)
 
 
 def load(path: PathLike) -> Model:
     """Reads what `save` wrote. It runs no code from the file.
 
     Raises:
-        ValueError: If the file is damaged, is of another kind, or comes from a newer release.
+        ValueError: If the file is damaged, is of another kind, comes from a newer release, or holds
+            float64 parameters while JAX would round them.
     """
+    arrays, header, version = load_tensors(path, format="rbm_jax", version=FORMAT_VERSION)
+    arrays = {name: to_device(array) for name, array in arrays.items()}
+    if not all(isinstance(array, jax.Array) for array in arrays.values()):
+        raise ValueError(
+            f"{path} holds float64 parameters, which JAX would round. Load it under "
+            "`jax.enable_x64(True)`."
+        )
     try:
-        with safetensors.safe_open(path, "flax") as file:
-            header = json.loads(file.metadata()[_HEADER])
-            if header["version"] != FORMAT_VERSION:
-                raise ValueError(f"its format version is {header['version']}; upgrade lossax")
-            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
+        if version == 1 and header["version"] != 1:
+            raise ValueError(f"its format version is {header['version']}; upgrade lossax")
         # Built from shapes alone, so that a wrong header cannot claim any memory.
         layers = [nnx.eval_shape(lambda s=spec: _build(**s)) for spec in header["layers"]]
         shapes = lambda tree: {name: leaf.shape for name, leaf in tree.items()}
@@ -71,7 +65,7 @@ def load(path: PathLike) -> Model:
             nnx.update(layer, {name: arrays[f"{index}/{name}"] for name in params_of(layer)})
         coupling = header["coupling"]
         return layers[0] if coupling is None else Stack(*layers, coupling=coupling)
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a readable file from `rbm_jax.save`: {error!r}") from None
 
 

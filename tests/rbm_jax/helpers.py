@@ -11,7 +11,7 @@ import scipy.stats
 from flax import nnx
 
 import rbm_jax
-from rbm_jax import Bernoulli, Gaussian
+from rbm_jax import Bernoulli, Categorical, Gaussian
 
 KEY = jax.random.key(0)
 BINARY = Bernoulli()
@@ -50,8 +50,21 @@ def binary_data(count=40, width=4, seed=0):
     return (np.random.default_rng(seed).random((count, width)) < 0.3).astype(np.float32)
 
 
+def trained(data=None, model=None, **options):
+    model = model or dense(scale=0.1)
+    history = rbm_jax.fit(
+        model,
+        binary_data() if data is None else data,
+        **{"key": KEY, "epochs": 2, "batch_size": 10} | options,
+    )
+    return params(model), history
+
+
 def states(unit, count):
     """Every state with its log base measure. A fine grid integrates a Gaussian exactly."""
+    if isinstance(unit, Categorical):
+        symbols = np.array(list(itertools.product(range(unit.n), repeat=count)))
+        return np.eye(unit.n)[symbols].reshape(len(symbols), -1), np.zeros(len(symbols))
     if isinstance(unit, Gaussian):
         values = np.arange(-14, 14, 0.25)
         weights = scipy.stats.norm.logpdf(values, scale=unit.scale) + math.log(0.25)
@@ -67,7 +80,7 @@ class Enumeration:
 
     def __init__(self, rbm):
         p = jax.tree.map(np.float64, params(rbm))
-        gain = lambda unit: unit.scale**-2 if isinstance(unit, Gaussian) else unit.n
+        gain = lambda unit: unit.scale**-2 if isinstance(unit, Gaussian) else unit.n / unit.width
         self.gv, self.gh = gain(rbm.visible), gain(rbm.hidden)
         self.v, cv = states(rbm.visible, rbm.n_visible)
         self.h, ch = states(rbm.hidden, rbm.n_hidden)
@@ -78,17 +91,19 @@ class Enumeration:
         )
         self.log_z = scipy.special.logsumexp(log_joint)
         self.joint = np.exp(log_joint - self.log_z)
-        self.p = self.joint.sum(1)
+        self.p, self.examples = self.joint.sum(1), self.v
+        if isinstance(rbm.visible, Categorical):
+            self.examples = self.v.reshape(len(self.v), -1, rbm.visible.n).argmax(-1)
         cell = rbm.n_visible * math.log(0.25) if isinstance(rbm.visible, Gaussian) else 0
         self.free_energy = cell - scipy.special.logsumexp(log_joint, 1)
         self.hidden_means = scipy.special.softmax(log_joint, 1) @ self.h
         self.visible_means = scipy.special.softmax(log_joint, 0).T @ self.v
 
     def draw(self, count, seed=0):
-        return self.v[np.random.default_rng(seed).choice(len(self.v), count, p=self.p)]
+        return self.examples[np.random.default_rng(seed).choice(len(self.v), count, p=self.p)]
 
     def p_value(self, samples):
-        index = np.abs(np.asarray(samples)[:, None] - self.v[None]).sum(-1).argmin(1)
+        index = np.abs(np.asarray(samples)[:, None] - self.examples[None]).sum(-1).argmin(1)
         return chi_square(np.bincount(index, minlength=len(self.v)), self.p)
 
 

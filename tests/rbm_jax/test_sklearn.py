@@ -1,10 +1,13 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import scipy.sparse
 from sklearn.neural_network import BernoulliRBM
 from sklearn.utils.estimator_checks import check_estimator
 
-from rbm_jax import Multinary
+import rbm_jax.sklearn
+from rbm_jax import Bernoulli, Multinary
 from rbm_jax.sklearn import RBMTransformer
 from tests.rbm_jax.helpers import Enumeration, binary_data
 
@@ -53,5 +56,29 @@ def test_other_units_and_ranges():
     np.testing.assert_allclose(model.transform(PATTERNS), model.to_rbm()(PATTERNS), atol=1e-6)
     with pytest.raises(ValueError, match=r"\[0, 1\]"):
         model.fit(255 * PATTERNS)
+    assert RBMTransformer(3, n_iter=0).fit(PATTERNS * 1.0000001).visible_ == Bernoulli()
     with pytest.warns(UserWarning, match="Gaussian"):
         assert RBMTransformer(3, n_iter=0).fit(255 * PATTERNS).visible_.scale == 127.5
+
+
+def test_blocks_and_sparsity_change_no_result(monkeypatch):
+    def results(x):
+        online, whole = (RBMTransformer(3, n_iter=2, random_state=0) for _ in range(2))
+        return online.partial_fit(x).components_, whole.fit(x).components_
+
+    expected = results(binary_data())
+    monkeypatch.setattr(rbm_jax.sklearn, "_BLOCK_VALUES", 4 * 30)
+    np.testing.assert_allclose(results(scipy.sparse.csr_array(binary_data())), expected, atol=1e-6)
+
+
+def test_sparse_and_wide_input_is_never_dense_as_a_whole(monkeypatch):
+    monkeypatch.setattr(rbm_jax.sklearn, "_BLOCK_VALUES", 100 * 5000)
+    x = scipy.sparse.eye_array(2000, 5000, format="csr", dtype=np.float32)  # 40 MB if dense.
+    model = RBMTransformer(2, random_state=0)
+    model.partial_fit(x[:100]).score_samples(x[:100])  # Compiles.
+    tracemalloc.start()
+    scores = model.partial_fit(x).score_samples(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert scores.shape == (2000,)
+    assert peak < 15e6

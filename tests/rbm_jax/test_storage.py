@@ -1,6 +1,7 @@
 import json
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import safetensors.numpy
 from flax import nnx
 
 import rbm_jax
-from rbm_jax import Gaussian, Multinary, Stack
+from rbm_jax import Categorical, Gaussian, Multinary, Stack
 from tests.rbm_jax.helpers import conv, dense, params
 
 UNIT = {"kind": "Bernoulli"}
@@ -32,7 +33,7 @@ def write_version_1(path, **changes):
 def test_a_round_trip_keeps_architecture_types_and_bits(tmp_path):
     first = conv((5, 4, 2), 3, (3, 2), visible=Gaussian(0.5, learn_scale=True), hidden=Multinary(7))
     second = dense(18, 2, param_dtype=jnp.bfloat16, dtype=jnp.bfloat16)
-    for model in (Stack(first, second, coupling=0.25), second):
+    for model in (Stack(first, second, coupling=0.25), second, dense(visible=Categorical(3))):
         rbm_jax.save(tmp_path / "model", model)
         loaded = rbm_jax.load(tmp_path / "model")
         assert nnx.graphdef(loaded) == nnx.graphdef(model)
@@ -61,5 +62,22 @@ def test_a_wrong_header_is_refused(tmp_path, changes, message):
 def test_a_truncated_file_is_refused(tmp_path):
     write_version_1(path := tmp_path / "model")
     path.write_bytes(path.read_bytes()[:-3])
-    with pytest.raises(ValueError, match="not a readable file"):
+    with pytest.raises(ValueError, match="truncated"):
         rbm_jax.load(path)
+
+
+def test_a_change_to_any_byte_is_refused(tmp_path):
+    rbm_jax.save(path := tmp_path / "model", dense())
+    content = path.read_bytes()
+    for place in range(8, len(content), 7):
+        path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        with pytest.raises(ValueError, match=r"damaged|not one from|version"):
+            rbm_jax.load(path)
+
+
+def test_float64_parameters_are_kept_or_refused(tmp_path):
+    with jax.enable_x64(True):
+        rbm_jax.save(tmp_path / "model", rbm := dense(param_dtype=jnp.float64))
+        chex.assert_trees_all_equal(params(rbm_jax.load(tmp_path / "model")), params(rbm))
+    with pytest.raises(ValueError, match="enable_x64"):
+        rbm_jax.load(tmp_path / "model")

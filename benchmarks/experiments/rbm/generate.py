@@ -117,8 +117,8 @@ def _make(run: Run, settings: Settings, images: Images, folder: Path) -> dict[st
     draw = functools.partial(model.sample, count=min(500, len(test)), sweeps=settings.sweeps)
     top_half = np.arange(images.shape[0])[:, None, None] < images.shape[0] // 2
     pictures = {
-        "samples": np.concatenate([draw(key) for key in keys])[: len(test)],
-        "annealed": np.concatenate([draw(key, anneal=True) for key in keys])[: len(test)],
+        "samples": np.concatenate([draw(key, anneal=False) for key in keys])[: len(test)],
+        "annealed": np.concatenate([draw(key, return_mixing=True)[0] for key in keys])[: len(test)],
         "shallow": _common.apply(shallow, test),
         "deep": _common.apply(model.reconstruct, test),
         "inpainted": model.inpaint(keys[0], pixels(test[:_COLUMNS]), top_half),

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from _lossax.checks import check_count
+from _lossax.checks import as_array, check_count
 
 _CHUNK_VALUES = 2**22  # Distances, or float64 features, held at a time.
+_MAX_PIXEL = 4  # Floats on the scale of [0, 1] stay below this, even with a Gaussian unit's noise.
 
 
 class Diversity(NamedTuple):
@@ -32,7 +33,8 @@ def frechet_distance(a: ArrayLike, b: ArrayLike) -> float:
 
     Args:
         a: Features, one example a row; further axes are flattened. 8-bit arrays are taken for
-            pixels and divided by 255, so that they score as their floats in [0, 1] do.
+            pixels and divided by 255, so that they score as their floats in [0, 1] do; but one
+            that holds only 0 and 1 is binary.
         b: The other set.
 
     Examples:
@@ -70,29 +72,47 @@ def diversity(real: ArrayLike, generated: ArrayLike, neighbours: int = 5) -> Div
     """
     check_count("neighbours", neighbours)
     first, second = _features(real=real, generated=generated, minimum=neighbours + 1)
-    # Distances come from inner products, which cancel badly far from the origin.
+    # Distances come from inner products in float32, which cancel badly far from the origin, and
+    # underflow or overflow in extreme units.
     center = first.mean(0, dtype=np.float64, keepdims=True)
-    first, second = (
-        np.subtract(x, center, out=np.empty(x.shape, np.float32)) for x in (first, second)
-    )
+    unit = max(abs(end(0) - center).max() for x in (first, second) for end in (x.min, x.max)) or 1
+    first, second = (_standardized(x, center, unit) for x in (first, second))
     return Diversity(*(float(np.mean(hits)) for hits in _diversity(first, second, neighbours)))
 
 
+def holds_pixels(x: np.ndarray) -> bool:
+    """Whether an array is 8-bit with white at 255, and not binary with white at 1."""
+    return bool(x.dtype == np.uint8 and x.max() > 1)
+
+
 def _features(*, minimum: int, **sets: ArrayLike) -> list[np.ndarray]:
-    rows = []
+    rows, pixels = [], []
     for name, given in sets.items():
-        x = np.asarray(given)
+        x = np.asarray(as_array(given, f"`{name}`"))
+        if np.iscomplexobj(x):
+            raise TypeError(f"`{name}` is complex. Pass real and imaginary parts as two features.")
         if x.ndim < 2 or len(x) < minimum or not x.size:
             raise ValueError(
                 f"`{name}` must hold at least {minimum} examples, one a row; got shape {x.shape}."
             )
         if not np.isfinite(x).all():
             raise ValueError(f"`{name}` holds NaN or infinity. Remove those examples.")
-        rows.append((x / np.float32(255) if x.dtype == np.uint8 else x).reshape(len(x), -1))
+        pixels.append(holds_pixels(x))
+        rows.append((x / np.float32(255) if pixels[-1] else x).reshape(len(x), -1))
+    if any(pixels) and (largest := max(x.max() for x in rows)) > _MAX_PIXEL:
+        raise ValueError(
+            f"One set is uint8, and so is divided by 255, but the other reaches {largest:g}. Give "
+            "both the same type."
+        )
     if rows[0].shape[1] != rows[1].shape[1]:
         widths = " and ".join(f"`{name}` {x.shape[1]}" for name, x in zip(sets, rows, strict=True))
         raise ValueError(f"The sets must have the same number of features, but have: {widths}.")
     return rows
+
+
+def _standardized(x: np.ndarray, center: np.ndarray, unit: float) -> np.ndarray:
+    x = np.subtract(x, center, out=np.empty(x.shape, np.float32))
+    return np.divide(x, unit, out=x, casting="same_kind")
 
 
 def _gaussian(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -126,9 +146,10 @@ def _diversity(real: jax.Array, generated: jax.Array, neighbours: int) -> tuple[
 
     def inside(points: jax.Array, own: jax.Array, others: jax.Array, theirs: jax.Array) -> tuple:
         def test(pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            # The margin keeps rounding from opening the empty ball of a repeated point.
-            distance = sum(distances(pair[0], others))
-            return jnp.any(distance < theirs), jnp.any(distance < pair[1])
+            distance, rounding = distances(pair[0], others)
+            # A ball holds its own center, even where repeated points leave it no radius.
+            within = lambda radius: jnp.any((distance + rounding < radius) | (distance <= rounding))
+            return within(theirs), within(pair[1])
 
         return jax.lax.map(test, (points, own), batch_size=size)
 

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from _lossax.checks import check_count
 from rbm_jax._src.evaluation.likelihood import check_layer
+from rbm_jax._src.evaluation.quality import holds_pixels
 from rbm_jax._src.model.base import Layer
 from rbm_jax._src.model.layers import ConvRBM
 
@@ -15,8 +16,8 @@ def sheet(images: ArrayLike, *, columns: int | None = None) -> np.ndarray:
     """Tiles pictures into one 8-bit RGB array, for `plt.imshow` or `plt.imsave`.
 
     Args:
-        images: Shape `(count, height, width)`, or with 1 or 3 channels last. Either 8-bit, or
-            floats, which are clipped to [0, 1].
+        images: Shape `(count, height, width)`, or with 1 or 3 channels last. Either 8-bit,
+            binary, or floats, which are clipped to [0, 1].
         columns: Pictures in a row; by default the sheet is about square.
 
     Examples:
@@ -30,9 +31,11 @@ def sheet(images: ArrayLike, *, columns: int | None = None) -> np.ndarray:
             "`images` must have shape (count, height, width), or 1 or 3 channels after that; got "
             f"{given.shape}. Reshape flat examples first."
         )
+    if x.dtype.kind in "iu" and x.min() >= 0 and x.max() <= 255:
+        x = x.astype(np.uint8)
     if not np.isfinite(x).all():
         raise ValueError("`images` holds NaN or infinity. Fill those pixels first.")
-    x = x if x.dtype == np.uint8 else np.rint(255 * x.astype(float).clip(0, 1)).astype(np.uint8)
+    x = x if holds_pixels(x) else np.rint(255 * x.astype(float).clip(0, 1)).astype(np.uint8)
     columns = math.ceil(math.sqrt(len(x))) if columns is None else columns
     check_count("columns", columns)
     rows, (count, height, width, _) = math.ceil(len(x) / columns), x.shape

@@ -1,10 +1,11 @@
 """What every RBM layer does, given a linear map and its adjoint."""
 
 import abc
+import contextlib
 import dataclasses
-import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,23 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from _lossax.checks import check_count
-from rbm_jax._src.model.units import Gaussian, Unit, along_last, as_float, check_values
+from _lossax.checks import as_array, check_count
+from _lossax.sharding import fetch
+from rbm_jax._src.model.units import (
+    Bernoulli,
+    Gaussian,
+    Unit,
+    along_last,
+    as_float,
+    check_values,
+    learns_scale,
+)
+from rbm_jax._src.sampling import gibbs
+from rbm_jax._src.sampling.generation import generate
 
-Shape = tuple[int, ...]
+Shape: TypeAlias = tuple[int, ...]
+Params: TypeAlias = dict[str, jax.Array]
+Precision: TypeAlias = str | jax.lax.Precision | None
 
 _SCALE_FLOOR = 0.01  # The least learned deviation, as a share of the unit's `scale`.
 
@@ -47,15 +61,14 @@ class Layer(nnx.Module):
         hidden: Unit,
         dtype: DTypeLike | None,
     ):
-        _check_units(visible, hidden)
         self.visible_shape, self.hidden_shape = visible_shape, hidden_shape
         self.visible, self.hidden = visible, hidden
         self.dtype = None if dtype is None else jnp.dtype(dtype)
         self.kernel = nnx.Param(kernel)
-        self.visible_bias = nnx.Param(jnp.zeros(visible_shape[-1], kernel.dtype))
+        self.visible_bias = nnx.Param(jnp.zeros(self.state_shape[-1], kernel.dtype))
         self.hidden_bias = nnx.Param(jnp.zeros(hidden_shape[-1], kernel.dtype))
-        if _learns_scale(visible):
-            self.visible_log_scale = nnx.Param(jnp.zeros(visible_shape[-1], kernel.dtype))
+        if learns_scale(visible):
+            self.visible_log_scale = nnx.Param(jnp.zeros(self.state_shape[-1], kernel.dtype))
 
     @abc.abstractmethod
     def _linear(self, v: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -70,21 +83,28 @@ class Layer(nnx.Module):
         return _encode(self, self.as_visible(v), key)
 
     def decode(self, h: ArrayLike) -> jax.Array:
-        """Returns the visible means, given the hidden values."""
-        return _decode(self, as_float(h))
+        """Returns the visible means, given the hidden values.
+
+        For `Categorical` units they are the symbols' probabilities, along a further last axis.
+        """
+        return _decode(self, as_float(as_array(h, "`h`")))
 
     def reconstruct(self, v: ArrayLike) -> jax.Array:
-        """Takes means up and then down. The result has the shape of `v`."""
-        return _reconstruct(self, self.as_visible(v)).reshape(np.shape(v))
+        """Takes means up and then down, to the shape of `v`: for symbols, to the likeliest."""
+        return self.shaped_like(v, _reconstruct(self, self.as_visible(v)))
 
-    def free_energy(self, v: ArrayLike) -> jax.Array:
-        """Returns F(v) for each example, where log p(v) = -F(v) - log Z."""
-        return _free_energy(self, self.as_visible(v))
+    def free_energy(self, v: ArrayLike, *, precision: Precision = "highest") -> jax.Array:
+        """Returns F(v) for each example, where log p(v) = -F(v) - log Z.
+
+        `precision` is that of the products, as for `log_likelihood`.
+        """
+        with measuring(self, precision) as layer:
+            return _free_energy(layer, self.as_visible(v))
 
     def gibbs(self, key: jax.Array, v: ArrayLike, *, sweeps: int = 1) -> jax.Array:
         """Returns the visible state after drawing h given v and v given h, `sweeps` times."""
         check_count("sweeps", sweeps)
-        return _gibbs(self, key, self.as_visible(v), sweeps).reshape(np.shape(v))
+        return self.shaped_like(v, gibbs.run_chains(self, key, self.as_visible(v), sweeps))
 
     def sample(
         self,
@@ -94,22 +114,38 @@ class Layer(nnx.Module):
         sweeps: int = 1000,
         anneal: bool | None = None,
         means: bool = False,
-    ) -> jax.Array:
-        """Generates examples from independent Gibbs chains that have seen no data.
+        return_mixing: bool = False,
+        precision: Precision = "highest",
+    ) -> Any:
+        """Draws examples from the model, and warns if the chains may not have reached it.
+
+        A layer with at most 2**20 states on one side is enumerated, and its draws are exact.
+        Otherwise chains are annealed over the first half of the sweeps, on the path of `ais`, and
+        resampled by their importance weights. The second half are Gibbs sweeps.
 
         Args:
             key: The source of randomness.
             count: How many examples to make.
             sweeps: The length of each chain.
-            anneal: If true, the weights fade in over the first half of the sweeps, which finds
-                the modes in about their true shares. If false, chains start from uniformly random
-                hidden values and settle in a nearby mode. By default only binary layers anneal:
-                one mode of a trained multinary layer tends to hold nearly all its probability.
+            anneal: If true, even a small layer is annealed. If false, chains start from uniformly
+                random hidden values, which shows the modes but not their shares.
             means: Whether to return the last visible means, which look smoother than draws.
+            return_mixing: Whether to return a `Mixing` too, in place of the warning. Under `jit`
+                there is no warning.
+            precision: That of the products, as for `log_likelihood`.
+
+        Returns:
+            The examples, or the examples and their `Mixing`.
         """
         check_count("count", count)
         check_count("sweeps", sweeps)
-        return _sample(self, key, count, sweeps, self.binary if anneal is None else anneal, means)
+        with measuring(self, precision) as layer:
+            v, mixing = generate(layer, key, count, sweeps, anneal, means)
+        if return_mixing:
+            return v, mixing
+        if anneal is not False:
+            mixing.warn_unless_mixed()
+        return v
 
     def inpaint(
         self, key: jax.Array, v: ArrayLike, known: ArrayLike, *, sweeps: int = 200
@@ -123,16 +159,20 @@ class Layer(nnx.Module):
             sweeps: The length of each chain.
 
         Returns:
-            The known entries unchanged, and the chains' last visible means elsewhere.
+            The known entries unchanged, and the chains' last visible means elsewhere; for
+            `Categorical` units, draws.
         """
-        return inpaint(self, self, key, v, known, sweeps)
+        return gibbs.inpaint(self, self, key, v, known, sweeps)
 
     def init_from_data(self, v: ArrayLike) -> None:
         """Fits the visible biases, and learned deviations, to each unit's statistics in `v`.
 
+        Hidden biases of zero are set to cancel the mean of Gaussian inputs.
         `fit` does this for a new layer. Call it before a training loop of your own.
         """
-        nnx.update(self, statistics(self, self.as_visible(v)))
+        v = self.as_visible(v)
+        check_scale(self, v)
+        nnx.update(self, statistics(self, v))
 
     @property
     def binary(self) -> bool:
@@ -140,12 +180,17 @@ class Layer(nnx.Module):
         return self.visible.levels == self.hidden.levels == 2
 
     @property
+    def state_shape(self) -> Shape:
+        """The shape of the visible values: `visible_shape`, but with symbols one-hot."""
+        return (*self.visible_shape[:-1], self.visible_shape[-1] * self.visible.width)
+
+    @property
     def visible_unit(self) -> Unit:
         """`visible`, with its learned deviations if it has any."""
         if not (isinstance(self.visible, Gaussian) and self.visible.learn_scale):
             return self.visible
-        growth = _SCALE_FLOOR + (1 - _SCALE_FLOOR) * jnp.exp(as_float(self.visible_log_scale[...]))
-        return dataclasses.replace(self.visible, scale=self.visible.scale * growth)
+        scale = self.visible.scale * _growth(self.visible_log_scale[...])
+        return dataclasses.replace(self.visible, scale=scale)
 
     def up(self, v: jax.Array, kernel: jax.Array | None = None) -> jax.Array:
         """What `v` adds to the hidden pre-activations, through `kernel` or the layer's own."""
@@ -175,6 +220,13 @@ class Layer(nnx.Module):
         hidden = self.hidden.gain * self.hidden.log_normalizer(self.hidden_pre_activation(v))
         return -bias * v - unit.log_base_measure(v), -hidden
 
+    def hidden_free_energy(self, h: jax.Array) -> jax.Array:
+        """The counterpart of F for hidden values: log p(h) = -F(h) - log Z."""
+        unit, y = self.visible_unit, self.visible_pre_activation(h)
+        bias = along_last(self.hidden.gain * as_float(self.hidden_bias[...]), h)
+        visible = along_last(unit.gain, y) * unit.log_normalizer(y)
+        return -self.total(bias * h + self.hidden.log_base_measure(h)) - self.total(visible)
+
     def total(self, terms: jax.Array) -> jax.Array:
         """Sums over the units of each example, on either side of the layer."""
         return terms.sum(range(-len(self.visible_shape), 0))
@@ -184,16 +236,40 @@ class Layer(nnx.Module):
         return values.mean(range(values.ndim - 1))
 
     def as_visible(self, v: Any, name: str = "v") -> jax.Array:
-        """Checks examples, and gives them a float type and the axes of `visible_shape`."""
-        v = v if isinstance(v, jax.Array) else np.asarray(v)
+        """Checks examples, and gives them a float type and the axes of `state_shape`."""
+        v = as_array(v, f"`{name}`")
         shape = self.batched_shape(v.shape, name)
-        check_values(name, v, self.visible)
-        return jnp.asarray(v.reshape(shape), jnp.result_type(v, self.kernel.dtype, jnp.float32))
+        self.check(v, name)
+        v, dtype = v.reshape(shape), jnp.result_type(v, self.kernel.dtype, jnp.float32)
+        if shape[-1] == self.state_shape[-1]:
+            return jnp.asarray(v, dtype)
+        return self.visible.value_of(jnp.asarray(v), dtype)
+
+    def check(self, v: Any, name: str) -> None:
+        """Refuses examples that the visible units cannot model."""
+        one_hot = self.visible.width > 1 and v.shape[-1] == self.state_shape[-1]
+        check_values(name, v, Bernoulli() if one_hot else self.visible)
+
+    def as_examples(self, v: jax.Array) -> jax.Array:
+        """Undoes `as_visible`: one-hot values become symbols."""
+        return self.visible.level_of(v) if self.visible.width > 1 else v
+
+    def as_means(self, v: jax.Array) -> jax.Array:
+        """Gives the symbols' probabilities an axis of their own."""
+        shape = (*v.shape[:-1], self.visible_shape[-1], self.visible.width)
+        return v.reshape(shape) if self.visible.width > 1 else v
+
+    def shaped_like(self, given: Any, v: jax.Array) -> jax.Array:
+        """Returns visible values or means in the form of the examples that the user gave."""
+        shape = np.shape(given)
+        if v.size != math.prod(shape):
+            v = self.as_examples(v.reshape(-1, *self.state_shape))
+        return v.reshape(shape)
 
     def batched_shape(self, shape: Shape, name: str) -> Shape:
         """Ends `shape` in `visible_shape`, flattening or unflattening a batch's examples."""
         wanted, example = self.visible_shape, shape[1:]
-        if shape[-len(wanted) :] == wanted:
+        if shape[-len(wanted) :] in (wanted, self.state_shape):
             return shape
         # Images whose axes are merely in another order must not be reshaped.
         unambiguous = len(wanted) == 1 or len(example) == 1 or example == wanted[:-1]
@@ -213,33 +289,23 @@ class Layer(nnx.Module):
         return x.astype(dtype), kernel.astype(dtype)
 
 
-def tempered(y: jax.Array, base: jax.Array, beta: jax.Array) -> jax.Array:
-    """Moves visible pre-activations from the `base` biases, at beta 0, to `y`, at 1."""
-    return (1 - beta) * along_last(base, y) + beta * y
+def params_of(layer: Layer) -> Params:
+    """A layer's parameters as a plain dictionary."""
+    return nnx.to_pure_dict(nnx.state(layer))
 
 
-def sweep(layer: Layer, key: jax.Array, v: jax.Array) -> jax.Array:
-    """One Gibbs sweep."""
-    up, down = jax.random.split(key)
-    h = layer.hidden.sample(up, layer.hidden_pre_activation(v))
-    return layer.visible_unit.sample(down, layer.visible_pre_activation(h))
+@contextlib.contextmanager
+def measuring(layer: Layer, precision: Precision) -> Iterator[Layer]:
+    """Yields the layer with its products at `precision`; at the highest, without a 16-bit `dtype`.
 
-
-def inpaint(
-    model: Any, bottom: Layer, key: jax.Array, v: Any, known: Any, sweeps: int
-) -> jax.Array:
-    """Clamped sampling in a layer, or in a stack whose first layer is `bottom`."""
-    check_count("sweeps", sweeps)
-    try:
-        known = jnp.broadcast_to(jnp.asarray(known, bool), np.shape(v))
-    except ValueError:
-        raise ValueError(
-            f"`known` must broadcast to the shape of `v`, {np.shape(v)}; got {np.shape(known)}."
-        ) from None
-    given = bottom.as_visible(jnp.where(known, jnp.asarray(v), 0))
-    return _inpaint(model, bottom, key, given, known.reshape(given.shape), sweeps).reshape(
-        known.shape
-    )
+    Gains multiply the error of a rounded product, which can move a likelihood by whole nats.
+    """
+    name = precision.name.lower() if isinstance(precision, jax.lax.Precision) else precision
+    if name == "highest" and layer.dtype is not None and layer.dtype.itemsize < 4:
+        layer = jax.tree.map(lambda leaf: leaf, layer)
+        layer.dtype = None
+    with jax.default_matmul_precision(name):
+        yield layer
 
 
 # A module is a pytree, so these compile once for each architecture and keep eager calls fast.
@@ -253,7 +319,7 @@ def _encode(layer: Layer, v: jax.Array, key: jax.Array | None) -> jax.Array:
 
 @jax.jit
 def _decode(layer: Layer, h: jax.Array) -> jax.Array:
-    return layer.visible.mean(layer.visible_pre_activation(h))
+    return layer.as_means(layer.visible.mean(layer.visible_pre_activation(h)))
 
 
 @jax.jit
@@ -267,80 +333,40 @@ def _free_energy(layer: Layer, v: jax.Array) -> jax.Array:
     return layer.total(visible) + layer.total(hidden)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _gibbs(layer: Layer, key: jax.Array, v: jax.Array, sweeps: int) -> jax.Array:
-    layer, v = jax.lax.stop_gradient((layer, v))
-    if sweeps == 1:  # Outside a loop, XLA shares this product with the loss's own.
-        return sweep(layer, key, v)
-    keys = jax.random.split(key, sweeps)
-    return jax.lax.scan(lambda v, key: (sweep(layer, key, v), None), v, keys)[0]
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _sample(
-    layer: Layer, key: jax.Array, count: int, sweeps: int, anneal: bool, means: bool
-) -> jax.Array:
-    layer = jax.lax.stop_gradient(layer)
-    unit, base = layer.visible_unit, as_float(layer.visible_bias[...])
-    first, path, last = jax.random.split(key, 3)
-
-    def step(t: jax.Array, y: jax.Array) -> jax.Array:
-        down, up = jax.random.split(jax.random.fold_in(path, t))
-        beta = jnp.minimum(2 * (t + 1) / sweeps if anneal else 1, 1).astype(y.dtype)
-        h = layer.hidden.sample(up, beta * layer.hidden_pre_activation(unit.sample(down, y)))
-        return tempered(layer.visible_pre_activation(h), base, beta)
-
-    if anneal:
-        y = jnp.broadcast_to(base, (count, *layer.visible_shape))
-    else:
-        h = jax.random.uniform(first, (count, *layer.hidden_shape), base.dtype)
-        y = layer.visible_pre_activation(h)
-    y = jax.lax.fori_loop(0, sweeps, step, y)
-    return unit.mean(y) if means else unit.sample(last, y)
-
-
-@functools.partial(jax.jit, static_argnums=5)
-def _inpaint(
-    model: Any, bottom: Layer, key: jax.Array, given: jax.Array, known: jax.Array, sweeps: int
-) -> jax.Array:
-    unit = bottom.visible_unit
-    known |= jnp.zeros_like(given, bool)  # The mask takes on the sharding of the examples.
-
-    def step(t: jax.Array, mean: jax.Array) -> jax.Array:
-        down, up = jax.random.split(jax.random.fold_in(key, t))
-        v = jnp.where(known, given, unit.sample(down, unit.pre_activation_for(mean, margin=0)))
-        return model.decode(model(v, key=up))
-
-    start = jnp.zeros_like(given) + along_last(unit.mean(bottom.visible_bias[...]), given)
-    return jnp.where(known, given, jax.lax.fori_loop(0, sweeps, step, start))
-
-
 @jax.jit
-def statistics(layer: Layer, v: jax.Array) -> dict[str, jax.Array]:
-    """The parameters that fit each visible unit to `v` on its own."""
-    mean = layer.per_channel_mean(v)
-    found = {"visible_bias": layer.visible.pre_activation_for(mean)}
-    if isinstance(layer.visible, Gaussian) and layer.visible.learn_scale:
-        deviation = jnp.sqrt(layer.per_channel_mean((v - along_last(mean, v)) ** 2))
-        found["visible_log_scale"] = jnp.log(deviation / layer.visible.scale + _SCALE_FLOOR)
-    return jax.tree.map(lambda x: x.astype(layer.kernel.dtype), found)
+def statistics(layer: Layer, v: jax.Array) -> Params:
+    """The parameters that fit each visible unit to `v` on its own. Entries of NaN are left out."""
+    average = lambda x: jnp.nanmean(x, range(x.ndim - 1))
+    unit, mean = layer.visible, average(v)
+    found = {"visible_bias": unit.pre_activation_for(mean)}
+    if isinstance(unit, Gaussian):
+        gain = unit.gain
+        if unit.learn_scale:
+            deviation = jnp.sqrt(average((v - along_last(mean, v)) ** 2))
+            found["visible_log_scale"] = jnp.log(deviation / unit.scale + _SCALE_FLOOR)
+            gain = (unit.scale * _growth(found["visible_log_scale"])) ** -2
+        # Data far from the origin would saturate the hidden units before the first step.
+        center = jnp.nan_to_num(mean * (gain / layer.visible_unit.gain) ** 0.5)
+        shift = layer.per_channel_mean(layer.up(jnp.broadcast_to(center, layer.state_shape)))
+        own = layer.hidden_bias[...]
+        found["hidden_bias"] = jnp.where(own.any(), own, -shift)
+    return jax.tree.map(lambda x: jnp.nan_to_num(x).astype(layer.kernel.dtype), found)
 
 
-def _learns_scale(unit: Unit) -> bool:
-    return isinstance(unit, Gaussian) and unit.learn_scale
-
-
-def _check_units(visible: Unit, hidden: Unit) -> None:
-    for name, unit in (("visible", visible), ("hidden", hidden)):
-        if not isinstance(unit, Unit):
-            raise TypeError(
-                f"`{name}` must be a unit such as Bernoulli(), Multinary(255) or Gaussian(); "
-                f"got {unit!r}."
-            )
-    if visible.levels is None and hidden.levels is None:
+def check_scale(layer: Layer, v: Any) -> None:
+    """Refuses data in units so small that no learned deviation could reach theirs."""
+    unit = layer.visible
+    if isinstance(v, jax.core.Tracer) or not (isinstance(unit, Gaussian) and unit.learn_scale):
+        return
+    deviations = np.ma.masked_invalid(np.asarray(fetch(v), float).reshape(-1, *layer.state_shape))
+    largest = float(deviations.std(tuple(range(deviations.ndim - 1))).filled(0).max())
+    if 0 < largest < _SCALE_FLOOR * unit.scale:
         raise ValueError(
-            "`visible` and `hidden` cannot both be Gaussian: such a model stops being a "
-            "distribution once its weights grow. Use Multinary units on one side."
+            f"The data's largest deviation is {largest:.3g}, but {unit} units cannot learn one "
+            f"under {_SCALE_FLOOR * unit.scale:.3g}. Standardize the data, or pass "
+            f"`Gaussian({largest:.1g}, learn_scale=True)`."
         )
-    if _learns_scale(hidden):
-        raise ValueError("`hidden` units cannot learn their scale; drop `learn_scale`.")
+
+
+def _growth(log_scale: jax.Array) -> jax.Array:
+    return _SCALE_FLOOR + (1 - _SCALE_FLOOR) * jnp.exp(as_float(log_scale))

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from _lossax.checks import check_count
 from rbm_jax._src.model.base import Layer, Shape
 from rbm_jax._src.model.convolution import Window, convolve
-from rbm_jax._src.model.units import Bernoulli, Unit
+from rbm_jax._src.model.units import Bernoulli, Unit, check_units
 
 _BERNOULLI = Bernoulli()
 _SMALL_NORMAL = nnx.initializers.normal(0.01)
@@ -30,7 +30,8 @@ class RBM(Layer):
         dtype: The type of the products with the kernel; by default that of their operands.
             Probabilities and draws always use float32 or wider.
         param_dtype: The type of the parameters.
-        kernel_init: Makes the kernel, of shape `(n_visible, n_hidden)`.
+        kernel_init: Makes the kernel, of shape `(n_visible, n_hidden)`. It has `n` times as many
+            rows for `Categorical(n)` units.
         rngs: Supplies the `params` key.
 
     Examples:
@@ -54,7 +55,9 @@ class RBM(Layer):
         check_count("n_visible", n_visible)
         check_count("n_hidden", n_hidden)
         self.n_visible, self.n_hidden = int(n_visible), int(n_hidden)
-        kernel = kernel_init(rngs.params(), (self.n_visible, self.n_hidden), param_dtype)
+        check_units(visible, hidden)
+        kernel_shape = (self.n_visible * visible.width, self.n_hidden)
+        kernel = kernel_init(rngs.params(), kernel_shape, param_dtype)
         super().__init__((self.n_visible,), (self.n_hidden,), kernel, visible, hidden, dtype)
 
     def _linear(self, v: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -118,7 +121,8 @@ class ConvRBM(Layer):
                 f"`kernel_size` {self.kernel_size} does not fit in an input of shape {shape}. "
                 "Use a smaller filter, more padding or fewer layers."
             )
-        kernel_shape = (*self.kernel_size, shape[-1], self.features)
+        check_units(visible, hidden)
+        kernel_shape = (*self.kernel_size, shape[-1] * visible.width, self.features)
         kernel = kernel_init(rngs.params(), kernel_shape, param_dtype)
         super().__init__(shape, (*positions, self.features), kernel, visible, hidden, dtype)
 

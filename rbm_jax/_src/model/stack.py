@@ -3,16 +3,17 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count, check_number
-from rbm_jax._src.model.base import Layer, Shape, inpaint
+from rbm_jax._src.model.base import Layer, Precision, Shape
 from rbm_jax._src.model.units import as_float
+from rbm_jax._src.sampling.gibbs import inpaint
 
 
 class Stack(nnx.Module):
@@ -28,6 +29,7 @@ class Stack(nnx.Module):
             which also rewards a layer for codes that are easy to model.
 
     Examples:
+        >>> import numpy as np
         >>> from rbm_jax import RBM, ConvRBM
         >>> rngs = nnx.Rngs(0)
         >>> stack = Stack(ConvRBM((8, 8, 1), 4, rngs=rngs), RBM(4 * 4 * 4, 10, rngs=rngs))
@@ -65,17 +67,32 @@ class Stack(nnx.Module):
 
     def reconstruct(self, v: ArrayLike, *, depth: int | None = None) -> jax.Array:
         """Takes means up to layer number `depth` and down again, to the shape of `v`."""
-        return self.decode(self(v, depth=depth), depth=depth).reshape(np.shape(v))
+        return self.layers[0].shaped_like(v, self.decode(self(v, depth=depth), depth=depth))
 
     def sample(
-        self, key: jax.Array, count: int, *, sweeps: int = 1000, anneal: bool | None = None
-    ) -> jax.Array:
-        """Generates examples: `Layer.sample` in the top layer, then means down."""
+        self,
+        key: jax.Array,
+        count: int,
+        *,
+        sweeps: int = 1000,
+        anneal: bool | None = None,
+        return_mixing: bool = False,
+        precision: Precision = "highest",
+    ) -> Any:
+        """Generates examples: `Layer.sample` in the top layer, then means down.
+
+        Symbols are drawn from their probabilities.
+        """
         *lower, top = self.layers
-        v = top.sample(key, count, sweeps=sweeps, anneal=anneal, means=True)
-        if not lower:
-            return v
-        return self.decode(_reshape(v, top.visible_shape, lower[-1].hidden_shape), depth=len(lower))
+        options: Any = {"sweeps": sweeps, "anneal": anneal, "precision": precision}
+        found = top.sample(key, count, means=True, return_mixing=return_mixing, **options)
+        v, mixing = found if return_mixing else (found, None)
+        if lower:
+            h = _reshape(v, top.visible_shape, lower[-1].hidden_shape)
+            v = self.decode(h, depth=len(lower))
+        if self.layers[0].visible.width > 1:
+            v = jax.random.categorical(jax.random.fold_in(key, 2**31), jnp.log(v))
+        return (v, mixing) if return_mixing else v
 
     def inpaint(
         self, key: jax.Array, v: ArrayLike, known: ArrayLike, *, sweeps: int = 200
@@ -137,6 +154,11 @@ def _check_joint(index: int, lower: Layer, upper: Layer) -> None:
         raise ValueError(
             f"`layers[{index}]` gives codes of shape {given}, or {math.prod(given)} when "
             f"flattened, but `layers[{index + 1}]` takes {wanted}. Build it from `hidden_shape`."
+        )
+    if upper.visible.width > 1:
+        raise ValueError(
+            f"`layers[{index + 1}]` has {upper.visible} units, but codes are no symbols. Only the "
+            "first layer can have them."
         )
     if lower.hidden.levels is None and upper.visible.levels:
         raise ValueError(

@@ -18,21 +18,26 @@ from rbm_jax._src.sampling.bits import random_words, uniform
 
 _COLUMNS = 256  # A table entry packs a 24-bit threshold above an 8-bit alias.
 _TERMS = 12  # The second count exceeds this with probability under 1e-10.
+_GROUP = 16  # Trials in one inversion, where their number is traced.
 
 
-def binomial(key: jax.Array, n: int, logits: jax.Array) -> jax.Array:
-    """Draws float32 counts of successes in `n` trials of probability `sigmoid(logits)`."""
+def binomial(key: jax.Array, n: int | jax.Array, logits: jax.Array) -> jax.Array:
+    """Draws float32 counts of successes in `n` trials of probability `sigmoid(logits)`.
+
+    A traced `n` has no table, and costs time in proportion.
+    """
     # Counting the rarer outcome keeps the precision of probabilities close to 1.
     p = jax.nn.sigmoid(-jnp.abs(logits)).astype(jnp.float32)
-    count = _count(key, n, p)
-    return jnp.where(logits > 0, n - count, count)
+    count = _count(key, n, p) if isinstance(n, int) else _count_in_groups(key, n, p)
+    return jnp.where(logits > 0, n - count, count).astype(jnp.float32)
 
 
 def log_choose(n: int, k: jax.Array) -> jax.Array:
     """log C(n, k) for real k in [0, n].
 
-    Through `gammaln` it is several times slower, and loses more digits to cancellation. This
-    shifts both factorials up by 7, where Stirling's series is good to 1e-12.
+    A difference of `gammaln`s loses digits to cancellation, since log n! is far larger than the
+    result. This shifts both factorials up by 7, where Stirling's series is good to 1e-12, and
+    cancels their leading terms by hand.
     """
     total = n + 16
     constant = math.lgamma(n + 1) - (total - 8) * math.log(total) + total - math.log(2 * math.pi)
@@ -58,6 +63,15 @@ def _count(key: jax.Array, n: int, p: jax.Array) -> jax.Array:
     keys = jax.random.split(key, whole + 1)
     add = lambda count, key: (count + _count(key, _COLUMNS - 1, p), None)
     return jax.lax.scan(add, _count(keys[0], rest, p), keys[1:])[0]
+
+
+def _count_in_groups(key: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
+    def add(group: jax.Array, count: jax.Array) -> jax.Array:
+        u = uniform(random_words(jax.random.fold_in(key, group), p.shape)[0])
+        trials = jnp.minimum(n - _GROUP * group, _GROUP).astype(p.dtype)
+        return count + _invert(u, trials, p, _GROUP)
+
+    return jax.lax.fori_loop(0, jnp.ceil(n / _GROUP).astype(jnp.int32), add, 0 * p)
 
 
 def _grid(n: int) -> int:

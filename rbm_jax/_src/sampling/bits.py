@@ -1,7 +1,8 @@
 """Random words that XLA can fuse into the arithmetic that uses them.
 
-On a CPU, `jax.random.bits` runs Threefry as a loop over whole arrays, which costs several times
-more than the rest of a draw. This is the same cipher with its rounds written out.
+On a CPU, `jax.random.bits` runs Threefry as a loop over whole arrays. The same cipher with its
+rounds written out takes a fifth off an epoch of `fit`, and a quarter off a Gibbs sweep. Other
+devices use `jax.random.bits`.
 """
 
 import math
@@ -17,10 +18,18 @@ _PARITY = np.uint32(0x1BD11BDA)
 def random_words(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     """Two independent arrays of uniform 32-bit words. They do not depend on any sharding."""
     rows, columns = (shape[0] if shape else 1), math.prod(shape[1:])
-    row, column = (jax.lax.broadcasted_iota(jnp.uint32, (rows, columns), axis) for axis in (0, 1))
-    return threefry(
-        jax.random.bits(key, (2,), jnp.uint32), row.reshape(shape), column.reshape(shape)
-    )
+
+    def unrolled(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        counters = (jax.lax.broadcasted_iota(jnp.uint32, (rows, columns), axis) for axis in (0, 1))
+        return threefry(
+            jax.random.bits(key, (2,), jnp.uint32), *(c.reshape(shape) for c in counters)
+        )
+
+    def stock(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        words = jax.random.bits(key, (2, *shape), jnp.uint32)
+        return words[0], words[1]
+
+    return jax.lax.platform_dependent(key, cpu=unrolled, default=stock)
 
 
 def threefry(secret: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:

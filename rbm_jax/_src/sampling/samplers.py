@@ -1,4 +1,4 @@
-"""Sources of negative samples: contrastive divergence, persistent chains, parallel tempering."""
+"""Sources of negative samples: short chains, persistent ones, tempered ones and exact draws."""
 
 import abc
 import dataclasses
@@ -11,9 +11,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from _lossax.checks import check_count
-from rbm_jax._src.model.base import Layer, tempered
+from rbm_jax._src.model.base import Layer, measuring
 from rbm_jax._src.model.stack import Model, Stack, inputs_of, layers_of
 from rbm_jax._src.model.units import along_last
+from rbm_jax._src.sampling import enumeration, gibbs
+from rbm_jax._src.sampling.annealing import tempered
+from rbm_jax._src.sampling.generation import annealed_chains
 from rbm_jax._src.training.devices import split_rows
 from rbm_jax._src.training.loss import as_batch
 
@@ -55,6 +58,7 @@ class Sampler(abc.ABC):
     ) -> tuple[Any, tuple[Any, ...]]:
         """Returns the negative samples for the batch `v`, and the next state."""
         negatives, state = step_chains(*self._per_layer(model, v), key, state)
+        negatives = tuple(map(Layer.as_examples, layers_of(model), negatives))
         return negatives if isinstance(model, Stack) else negatives[0], state
 
     @abc.abstractmethod
@@ -82,7 +86,7 @@ class ContrastiveDivergence(Sampler):
     def step_layer(
         self, layer: Layer, v: jax.Array, key: jax.Array, state: None
     ) -> tuple[jax.Array, None]:
-        return layer.gibbs(key, v, sweeps=self.sweeps), None
+        return gibbs.run_chains(layer, key, v, self.sweeps), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +114,54 @@ class PersistentChains(Sampler):
         return _repeat(sweep, key, state, self.sweeps)
 
 
+@dataclasses.dataclass(frozen=True)
+class ExactDraws(Sampler):
+    """Draws from the model itself, by enumerating a small side: the gradient has no bias.
+
+    A step costs one free energy for each state, and at most 2**20 are allowed. The draws are
+    stratified over the states, which lowers their noise. `sweeps` has no effect.
+    """
+
+    def init_layer(self, layer: Layer, v: jax.Array, key: jax.Array) -> None:
+        if (bits := enumeration.state_bits(layer)) > enumeration.MAX_DRAWN_BITS:
+            raise ValueError(
+                f"`ExactDraws` enumerates at most 2**{enumeration.MAX_DRAWN_BITS} states, and the "
+                f"layer's smaller side has 2**{bits:.4g}. Use `PersistentChains`."
+            )
+
+    def step_layer(
+        self, layer: Layer, v: jax.Array, key: jax.Array, state: None
+    ) -> tuple[jax.Array, None]:
+        offset, up, down = jax.random.split(key, 3)
+        quantiles = (jnp.arange(len(v)) + 1 - jax.random.uniform(offset)) / len(v)
+        with measuring(layer, "highest") as exact:
+            h = split_rows(enumeration.exact_hidden(exact, up, quantiles))
+        return layer.visible_unit.sample(down, layer.visible_pre_activation(h)), None
+
+
+@dataclasses.dataclass(frozen=True)
+class AnnealedChains(Sampler):
+    """Chains that are annealed afresh for each update, as `Layer.sample` anneals them.
+
+    Training then fits the output of `sample(key, count, sweeps=2 * sweeps)` to the data. That gives
+    varied pictures from a layer too sharp for any chain to mix, but not a good likelihood.
+
+    Attributes:
+        chains: How many there are.
+    """
+
+    sweeps: int = 20
+    chains: int = 32
+
+    def init_layer(self, layer: Layer, v: jax.Array, key: jax.Array) -> None:
+        return None
+
+    def step_layer(
+        self, layer: Layer, v: jax.Array, key: jax.Array, state: None
+    ) -> tuple[jax.Array, None]:
+        return annealed_chains(layer, key, self.chains, self.sweeps)[0], None
+
+
 class TemperingState(NamedTuple):
     """One layer's state under `ParallelTempering`."""
 
@@ -121,14 +173,14 @@ class TemperingState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ParallelTempering(Sampler):
-    """Persistent chains on a ladder from the data's base rate to the model, swapping states.
+    """Persistent chains at temperatures from the data's base rate to the model, swapping states.
 
     It crosses between modes that plain chains cannot leave, at `temperatures` times the cost.
     If a swap rate is near zero, add temperatures.
 
     Attributes:
         chains: How many chains each temperature has; by default, the first batch's size.
-        temperatures: The number of rungs, evenly spaced in inverse temperature.
+        temperatures: How many there are, evenly spaced in inverse temperature.
     """
 
     chains: int | None = None
@@ -161,11 +213,11 @@ class ParallelTempering(Sampler):
         v = layer.visible_unit.sample(down, y)
         x = layer.hidden_pre_activation(v)
 
-        def gain(rungs: slice) -> jax.Array:
+        def change(part: slice) -> jax.Array:
             lower, upper = betas[:, :-1], betas[:, 1:]
-            return log_ratio(layer, v[:, rungs], x[:, rungs], state.base, lower, upper)
+            return _log_ratio(layer, v[:, part], x[:, part], state.base, lower, upper)
 
-        chance = jnp.exp(jnp.minimum(gain(slice(None, -1)) - gain(slice(1, None)), 0))
+        chance = jnp.exp(jnp.minimum(change(slice(None, -1)) - change(slice(1, None)), 0))
         due = jnp.arange(self.temperatures - 1)[None] % 2 == state.sweeps % 2
         swapped = due & (jax.random.uniform(swap, chance.shape) < chance)
         v, x = _exchange(v, swapped), _exchange(x, swapped)
@@ -202,7 +254,7 @@ def step_chains(
     return negatives, state
 
 
-def log_ratio(
+def _log_ratio(
     layer: Layer, v: jax.Array, x: jax.Array, base: jax.Array, old: jax.Array, new: jax.Array
 ) -> jax.Array:
     """F(v) at inverse temperature `old` minus at `new`; `x` is v's hidden pre-activation.
@@ -215,7 +267,7 @@ def log_ratio(
 
 
 def _exchange(x: jax.Array, swapped: jax.Array) -> jax.Array:
-    """Swaps rungs i and i + 1 of each chain where `swapped[chain, i]` holds."""
+    """Swaps temperatures i and i + 1 of each chain where `swapped[chain, i]` holds."""
     swapped = jnp.expand_dims(swapped, range(2, x.ndim))
     never = jnp.zeros_like(swapped[:, :1])
     from_above, from_below = jnp.hstack([swapped, never]), jnp.hstack([never, swapped])

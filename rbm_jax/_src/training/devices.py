@@ -56,6 +56,6 @@ def split_rows(x: jax.Array) -> jax.Array:
 
 
 def place_like(new: np.ndarray, old: jax.Array) -> jax.Array:
-    """Gives a host array the type and devices of the one that it replaces."""
+    """Gives a host array the devices of the one that it replaces."""
     with jax.set_mesh(None):
-        return jax.device_put(new.astype(old.dtype), old.sharding if old.committed else None)
+        return jax.device_put(new, old.sharding if old.committed else None)

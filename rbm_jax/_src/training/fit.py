@@ -1,14 +1,12 @@
 """A ready training loop."""
 
-import dataclasses
+import contextlib
+import functools
 import math
-import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
-import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -16,27 +14,26 @@ from jax.typing import ArrayLike
 from tqdm import tqdm
 
 from _lossax.checks import check_count, check_number
-from _lossax.io.files import PathLike
+from _lossax.io.files import PathLike, lock
 from _lossax.sharding import fetch
-from rbm_jax._src.io import describe
-from rbm_jax._src.model.base import Layer
+from rbm_jax._src.model.base import Layer, check_scale
 from rbm_jax._src.model.layers import RBM
 from rbm_jax._src.model.stack import Model, coupling_of, layers_of
+from rbm_jax._src.sampling.enumeration import activations, state_bits
 from rbm_jax._src.sampling.samplers import (
     ContrastiveDivergence,
+    ExactDraws,
     PersistentChains,
     Sampler,
-    TemperingState,
 )
-from rbm_jax._src.training.batches import ArrayBatches, Batches, IterableBatches
-from rbm_jax._src.training.checkpoints import Checkpoints, signature
-from rbm_jax._src.training.devices import data_parallel, distribute, place_like, replicate
-from rbm_jax._src.training.step import Trainer, TrainState, params_of
+from rbm_jax._src.training import checkpoints
+from rbm_jax._src.training.batches import ArrayBatches, Batches, IterableBatches, is_array
+from rbm_jax._src.training.devices import data_parallel, replicate
+from rbm_jax._src.training.loss import as_sparsity
+from rbm_jax._src.training.stage import History, Log, Stage
+from rbm_jax._src.training.step import Trainer
 
-History: TypeAlias = dict[str, list[Any]]
-Row: TypeAlias = dict[str, Any]
-
-_ADAM = optax.adam(1.0)  # One object for all runs, so that they share their compiled programs.
+_MAX_EXACT_VALUES = 2**22  # States times units in a step: 12 binary hidden units on MNIST.
 
 
 def fit(
@@ -47,10 +44,14 @@ def fit(
     epochs: int = 10,
     batch_size: int = 100,
     prepare: Callable[[Any], ArrayLike] | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    weights: ArrayLike | None = None,
+    known: ArrayLike | None = None,
+    optimizer: optax.GradientTransformation | optax.MultiSteps | None = None,
     learning_rate: float | None = None,
     sampler: Sampler | None = None,
     centering: bool = True,
+    sparsity: float | None = None,
+    sparsity_cost: float = 1.0,
     greedy: bool | None = None,
     mesh: Mesh | None = None,
     checkpoint_dir: PathLike | None = None,
@@ -64,29 +65,39 @@ def fit(
 
     Args:
         model: What to train. It holds the newest parameters after each epoch.
-        data: An array of examples, shuffled anew in each epoch; a short last batch is filled
-            from the epoch's first examples. Or an iterable of batches, read once in each epoch.
+        data: An array, data frame or sparse matrix of examples, shuffled anew in each epoch; a
+            short last batch is filled from the epoch's first examples. Or an iterable of batches,
+            read once in each epoch, and beforehand for a new layer's biases and for checkpoints.
         key: Sets the order of the data and all draws.
         epochs: Passes over the data.
         batch_size: Examples in a step, when `data` is an array.
         prepare: Maps examples from `data`, some at a time, to the model's inputs. With
             `lambda x: x / np.float32(255)`, 8-bit images or a memory map need no float copy.
-        optimizer: Any optax transformation; its `update` is given `value_fn`. By default,
-            Adam at a rate that falls to zero along a cosine. Each new object is compiled anew.
+        weights: One for each example of an array. Epochs hold the examples in these proportions.
+        known: Booleans that broadcast to the shape of an array. Its other entries are ignored, may
+            be NaN, and are drawn afresh for each step, so that the known ones' likelihood rises.
+        optimizer: Any optax transformation; its `update` is given `value`, `grad` and `value_fn`.
+            What it leaves alone does not move. By default, Adam at a rate that falls to zero along
+            a cosine. Each new object is compiled anew.
         learning_rate: The default optimizer's first rate. By default each layer gets
             0.14 / √(the inputs of one hidden unit), and at most 0.03.
-        sampler: The source of negative samples. By default `PersistentChains` for a dense layer
-            that is binary or tops a stack, and `ContrastiveDivergence` for any other.
+        sampler: The source of negative samples. By default a dense layer that is alone or tops a
+            stack gets `ExactDraws` if it is small and not binary. Otherwise, a dense layer that is
+            binary or categorical or tops a stack gets `PersistentChains`, and any other
+            `ContrastiveDivergence`.
         centering: Whether to take steps as if both sides had their means subtracted. The model
             is the same, but it trains better, and equally well on inverted images. In joint
             training, a dense upper layer's biases also follow the drifting mean of its inputs.
+        sparsity: A target for each hidden unit's mean, as in `contrastive_loss`.
+        sparsity_cost: The factor on its penalty.
         greedy: Whether to train a stack's layers one after another, `epochs` each, rather than
             jointly. That is the default, unless the stack has a `coupling`.
         mesh: Each batch is split over its devices. By default the mesh that the data or the
             model is on, or that of `jax.set_mesh`. Every process passes the same data.
-        checkpoint_dir: Where to save the run at the end of an epoch, every 30 seconds or so.
-            The same call then resumes it, with the unbroken run's result; one with other
-            settings is refused. With your own `optimizer`, `epochs` may be raised.
+        checkpoint_dir: A local folder for the last finished epoch, which is saved every 30 seconds
+            or so, and when the run ends or is interrupted. The same call then resumes it, with
+            the unbroken run's result; one with other data, first parameters or settings is
+            refused. With your own `optimizer`, `epochs` may be raised for a single stage.
         callback: Gets the history after each epoch. If it returns true, the run stops.
         progress: Whether to show a progress bar on a terminal.
 
@@ -100,7 +111,8 @@ def fit(
         FloatingPointError: If training diverges. The model keeps its last finite epoch.
 
     Examples:
-        >>> from rbm_jax import RBM, log_likelihood
+        >>> import numpy as np
+        >>> from rbm_jax import RBM
         >>> rbm, data = RBM(4, 3, rngs=nnx.Rngs(0)), np.eye(4)[[0, 0, 0, 1]]
         >>> history = fit(rbm, data, key=jax.random.key(0), epochs=2, progress=False)
         >>> history["step"]
@@ -111,36 +123,91 @@ def fit(
     _check_options(key, optimizer, learning_rate, sampler)
     greedy = not coupling_of(model) if greedy is None else greedy
     stages = [(i, i + 1) for i in range(len(layers))] if greedy else [(0, len(layers))]
-    seed = fetch(jax.random.key_data(key)).tolist()
+    penalty = as_sparsity(layers, sparsity, sparsity_cost)
     hidden = None if progress and not jax.process_index() else True
-    log = _Log(tqdm(total=epochs * len(stages), unit="epoch", disable=hidden), callback)
-    with log.bar, data_parallel(mesh, model, data if isinstance(data, jax.Array) else None):
-        batches: Batches = (
-            ArrayBatches(layers[0], data, batch_size, seed, prepare)
-            if hasattr(data, "__array__")
-            else IterableBatches(layers[0], data, epochs * len(stages), prepare)
+    log = Log(tqdm(total=epochs * len(stages), unit="epoch", disable=hidden), callback)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(log.bar)
+        stack.enter_context(
+            data_parallel(mesh, model, data if isinstance(data, jax.Array) else None)
         )
+        batches = _batches(
+            layers, data, key, batch_size, epochs * len(stages), prepare, weights, known
+        )
+        root = None
+        if checkpoint_dir is not None:
+            root = stack.enter_context(lock(checkpoint_dir, "`checkpoint_dir`", folder=True))
+        version, described = (
+            checkpoints.first_version(root),
+            checkpoints.describe_data(batches) if root else {},
+        )
+        sample = batches.sample()
+        check_scale(layers[0], sample)
         for start, stop in stages:
             trained = layers[start:stop]
             trainer = Trainer(
                 graphs=tuple(map(nnx.graphdef, trained)),
                 coupling=coupling_of(model),
-                samplers=tuple(sampler or _default_sampler(layers, i) for i in range(start, stop)),
-                optimizer=optimizer or _ADAM,
+                samplers=tuple(
+                    sampler or _default_sampler(layers, i, version) for i in range(start, stop)
+                ),
+                optimizer=None if optimizer is None else _with_extra_args(optimizer),
                 centering=centering,
+                sparsity=penalty,
+                missing=known is not None,
+                natural_units=version > 1,
             )
-            rates = None if optimizer else _first_rates(trained, learning_rate)
-            stage = _Stage(trainer, layers[:start], trained, batches, epochs, rates, replicate(key))
-            folder = None if checkpoint_dir is None else Path(checkpoint_dir, f"from_layer_{start}")
-            if not stage.train(folder, log):
+            rates = _first_rates(trained, learning_rate) if optimizer is None else None
+            stage = Stage(trainer, layers[:start], trained, batches, epochs, rates, replicate(key))
+            saved = None
+            if root:
+                folder, settings = (
+                    checkpoints.stage_folder(root, start),
+                    stage.settings(last=stop == len(layers)),
+                )
+                saved = checkpoints.Checkpoints(folder, settings, described, version)
+            if not stage.train(replicate(sample), saved, log):
                 break
     return log.history
 
 
-def _default_sampler(layers: tuple[Layer, ...], index: int) -> Sampler:
+def _batches(
+    layers: tuple[Layer, ...],
+    data: Any,
+    key: jax.Array,
+    batch_size: int,
+    passes: int,
+    prepare: Any,
+    weights: Any,
+    known: Any,
+) -> Batches:
+    if is_array(data):
+        seed = fetch(jax.random.key_data(key)).tolist()
+        return ArrayBatches(layers[0], data, batch_size, seed, prepare, weights, known)
+    if weights is not None or known is not None:
+        raise ValueError(
+            "`weights` and `known` need `data` as one array, which may be a memory map."
+        )
+    new = not all(fetch(layer.visible_bias[...]).any() for layer in layers)
+    return IterableBatches(layers[0], data, passes, prepare, survey=new)
+
+
+@functools.lru_cache(maxsize=32)  # The same object again reuses its compiled loop.
+def _with_extra_args(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if isinstance(optimizer, optax.MultiSteps):  # optax's own wrapper would drop the extras.
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
+def _default_sampler(layers: tuple[Layer, ...], index: int, version: int) -> Sampler:
     # Persistent chains give better likelihoods and samples, and CD better reconstructions.
-    layer, top_of_stack = layers[index], 0 < index == len(layers) - 1
-    if not (isinstance(layer, RBM) and (layer.binary or top_of_stack)):
+    layer, top = layers[index], index == len(layers) - 1
+    if not isinstance(layer, RBM):
+        return ContrastiveDivergence()
+    small = state_bits(layer) <= math.log2(_MAX_EXACT_VALUES / activations(layer))
+    if top and small and not layer.binary and version > 1:
+        return ExactDraws()
+    if not (layer.binary or layer.visible.width > 1 or (top and index > 0)):
         return ContrastiveDivergence()
     # Chains with few hidden units change modes rarely, and their sweeps are cheap. With one sweep,
     # some runs on MNIST ended 2 nats or more below the rest; with four, none of 20 did.
@@ -157,7 +224,7 @@ def _first_rates(layers: tuple[Layer, ...], learning_rate: float | None) -> list
 def _check_options(key: Any, optimizer: Any, learning_rate: Any, sampler: Any) -> None:
     if not isinstance(key, jax.Array):
         raise TypeError(f"`key` must be such as `jax.random.key(0)`; got {key!r}.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
+    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps | None):
         raise TypeError(f"`optimizer` must be such as `optax.sgd(0.1)`; got {optimizer!r}.")
     if sampler is not None and not isinstance(sampler, Sampler):
         raise TypeError(f"`sampler` must be such as `PersistentChains()`; got {sampler!r}.")
@@ -169,127 +236,3 @@ def _check_options(key: Any, optimizer: Any, learning_rate: Any, sampler: Any) -
             "schedule of your own, pass only `optimizer=optax.adam(rate_or_schedule)`."
         )
     check_number("learning_rate", learning_rate, lambda r: 0 < r < math.inf, "a positive number")
-
-
-class _Log:
-    """The history of all stages, and those who watch it."""
-
-    def __init__(self, bar: tqdm, callback: Callable[[History], bool | None] | None):
-        self.bar, self.callback = bar, callback
-        self.history: History = {}
-        self.users_mesh = jax.sharding.get_mesh()
-
-    def add(self, rows: list[Row]) -> None:
-        for row in rows:
-            for name, value in row.items():
-                self.history.setdefault(name, []).append(value)
-            self.bar.set_postfix(reconstruction_error=row["reconstruction_error"], refresh=False)
-            self.bar.update()
-
-    def latest(self, name: str) -> Any:
-        return self.history[name][-1] if self.history else 0
-
-    def wants_to_stop(self) -> bool:
-        with jax.set_mesh(self.users_mesh):
-            return bool(self.callback and self.callback(self.history))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    """Trains `layers` together, on the codes of the frozen layers `below` them."""
-
-    trainer: Trainer
-    below: tuple[Layer, ...]
-    layers: tuple[Layer, ...]
-    batches: Batches
-    epochs: int
-    rates: list[float] | None  # Each layer's first rate, if the default optimizer is in use.
-    key: jax.Array
-
-    def train(self, folder: Path | None, log: _Log) -> bool:
-        """Logs each epoch, restored or fresh, and returns whether the last was reached."""
-        below, params = replicate((self.below, tuple(map(params_of, self.layers))))
-        sample = replicate(self.batches.sample())
-        watched = sample[: self.batches.batch_size]
-        state = self.trainer.init(params, below, sample, len(watched), self.key)
-        checkpoints = Checkpoints(folder, self._settings(state)) if folder else None
-        state, rows = checkpoints.restore(state) if checkpoints else (state, [])
-        if len(rows) > self.epochs:
-            raise ValueError(f"`epochs` is {self.epochs}, but {folder} is at epoch {len(rows)}.")
-        if rows:
-            self._publish(state)
-        earlier_steps = log.latest("step")
-        log.add(rows)
-
-        for epoch in range(len(rows), self.epochs):
-            started = time.perf_counter() - log.latest("seconds")
-            state, row = self._epoch(state, below, watched, epoch)
-            self._publish(state)
-            clock = {"step": earlier_steps + row["step"], "seconds": time.perf_counter() - started}
-            rows.append(row | clock)
-            log.add(rows[-1:])
-            stop = log.wants_to_stop()
-            if checkpoints:
-                checkpoints.save(state, rows, force=stop or len(rows) == self.epochs)
-            if stop:
-                return False
-        return True
-
-    def _epoch(
-        self, state: TrainState, below: tuple[Layer, ...], watched: Any, epoch: int
-    ) -> tuple[TrainState, Row]:
-        steps, total, pending = 0, 0.0, 0.0
-        # An accelerator would stop at every step to ask the host about a traced trip count. A CPU
-        # need not, and so compiles one program for whole and padded chunks alike.
-        traced = jax.default_backend() == "cpu"
-        for padded, count in self.batches.chunks(epoch):
-            chunk = padded if traced or count == len(padded) else padded[:count]
-            rates = self._rates(epoch, steps + np.arange(len(chunk)))
-            state, loss = self.trainer.run(
-                state, below, distribute(chunk, 1), rates, count if traced else None, self.key
-            )
-            # Waiting for the chunk before this one keeps the device busy and the queue short.
-            steps, total, pending = steps + count, total + float(pending), loss
-            if not math.isfinite(total):
-                break
-        if not steps:
-            raise ValueError(f"`data` gave no batches in epoch {epoch + 1}; it must start afresh.")
-        row = self.trainer.measure(state.params, below, watched) | {"step": state.step}
-        if swaps := [c.swap_rate for c in state.chains if isinstance(c, TemperingState)]:
-            row["swap_rates"] = swaps
-        row = jax.tree.map(np.ndarray.tolist, fetch(row))
-        row["loss"] = (total + float(pending)) / steps
-        if not (row.pop("finite") and math.isfinite(row["loss"])):
-            raise FloatingPointError(
-                f"Training diverged at step {row['step']}, in epoch {epoch + 1}. The model keeps "
-                "its parameters from before that epoch. Lower the learning rate, and standardize "
-                "the data of Gaussian units."
-            )
-        return state, row
-
-    def _rates(self, epoch: int, steps: np.ndarray) -> np.ndarray:
-        if self.rates is None:
-            return np.ones((len(steps), len(self.layers)), np.float32)
-        # Without a length, the rate can fall only between epochs.
-        within = steps / self.batches.steps if self.batches.steps else np.full(len(steps), 0.5)
-        share = np.minimum((epoch + within) / self.epochs, 1)
-        return np.outer((1 + np.cos(np.pi * share)) / 2, self.rates).astype(np.float32)
-
-    def _publish(self, state: TrainState) -> None:
-        for layer, params in zip(self.layers, fetch(state.params), strict=True):
-            nnx.update(layer, jax.tree.map(place_like, params, params_of(layer)))
-
-    def _settings(self, state: TrainState) -> dict[str, Any]:
-        default = f"Adam from {self.rates} down to 0 in {self.epochs} epochs"
-        return {
-            "model": [describe(layer) for layer in (*self.below, *self.layers)],
-            "`coupling`": self.trainer.coupling,
-            "`optimizer`": default
-            if self.rates
-            else signature(self.trainer.optimizer, state.params),
-            "`sampler`": repr(self.trainer.samplers),
-            "`centering`": self.trainer.centering,
-            "`key`": fetch(jax.random.key_data(self.key)).tolist(),
-            "`batch_size`": self.batches.batch_size,
-            "`data`": self.batches.fingerprint(),
-        }

@@ -60,7 +60,8 @@ def test_the_worked_example():
 
 
 def test_chunked_enumeration_of_either_side(monkeypatch):
-    monkeypatch.setattr(rbm_jax._src.evaluation.likelihood, "_CHUNK_VALUES", 50)
+    for module in (rbm_jax._src.evaluation.likelihood, rbm_jax._src.sampling.enumeration):
+        monkeypatch.setattr(module, "CHUNK_VALUES", 50)
     for sizes in ((3, 4), (4, 3)):
         rbm = dense(*sizes, Multinary(2), Multinary(2), param_dtype=np.float64)
         truth = Enumeration(rbm)

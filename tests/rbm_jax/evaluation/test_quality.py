@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from scipy.spatial.distance import cdist
 
 from rbm_jax import diversity, filters, frechet_distance, sheet
@@ -53,9 +54,34 @@ def test_diversity_matches_brute_force_far_from_the_origin(monkeypatch):
 def test_a_collapsed_model_is_precise_but_not_diverse():
     real = normal(200, 3)
     found = diversity(real, np.tile(real[:1], (200, 1)))
-    assert (found.precision, found.recall) == (1, 0)
+    assert found.precision == 1
+    assert found.recall == pytest.approx(1 / 200)  # The one point that it repeats.
     assert found.coverage < 0.1
     assert diversity(real, real) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("repeats", "unit"), [(8, 1), (3, 1), (1, 1e-25), (1, 1e25)])
+def test_a_set_covers_itself_whatever_its_repeats_and_units(repeats, unit):
+    points = unit * np.repeat(normal(48 // repeats, 4), repeats, 0)
+    assert diversity(points, points) == (1, 1, 1)
+    assert diversity(points, points + 100 * unit) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("form", [np.uint8, np.bool_, np.int64, scipy.sparse.csr_array])
+def test_binary_examples_score_and_draw_as_their_floats(form):
+    a, b = np.float32(np.random.default_rng(0).random((2, 48, 4)) < 0.4)
+    assert frechet_distance(form(a), b) == pytest.approx(frechet_distance(a, b))
+    assert diversity(form(a), b) == diversity(a, b)
+    if form is not scipy.sparse.csr_array:
+        np.testing.assert_array_equal(sheet(form(a.reshape(-1, 2, 2))), sheet(a.reshape(-1, 2, 2)))
+
+
+def test_sets_on_two_scales_and_complex_ones_are_refused():
+    pixels = np.random.default_rng(0).integers(0, 256, (50, 4), np.uint8)
+    with pytest.raises(ValueError, match="same type"):
+        frechet_distance(pixels, np.float32(pixels))
+    with pytest.raises(TypeError, match="complex"):
+        diversity(pixels * 1j, pixels)
 
 
 def test_a_sheet_puts_each_picture_in_its_cell():

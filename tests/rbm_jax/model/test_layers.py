@@ -27,17 +27,10 @@ def test_each_sweep_has_fresh_noise_and_a_seed_repeats_them():
     np.testing.assert_array_equal(draws, sequence())
 
 
-@pytest.mark.parametrize("anneal", [False, True])
+@pytest.mark.parametrize("anneal", [None, False, True])
 def test_samples_follow_the_model(anneal):
     rbm = dense(3, 2, Multinary(2))
     assert Enumeration(rbm).p_value(rbm.sample(KEY, 5000, sweeps=60, anneal=anneal)) > 1e-3
-
-
-def test_a_multinary_layer_is_sampled_from_more_than_its_heaviest_mode():
-    rbm = dense(1, 1, Multinary(), Multinary(), scale=0)
-    rbm.kernel[...] = jnp.full((1, 1), 10.0)
-    rbm.visible_bias[...], rbm.hidden_bias[...] = jnp.full(1, -4.0), jnp.full(1, -5.0)
-    assert 0.3 < np.mean(rbm.sample(KEY, 500, sweeps=50) > 0.5) < 0.8
 
 
 def test_inpainting_follows_the_conditional_distribution():
@@ -98,6 +91,11 @@ def test_large_activations_stay_finite_and_unclamped(n):
     rbm.kernel[...] = jnp.array([[200.0, -200.0], [-200.0, 200.0]])
     np.testing.assert_allclose(rbm.free_energy(v), -200 * n, 1e-6)
     chex.assert_tree_all_finite(jax.jit(jax.value_and_grad(contrastive_loss, (0, 1)))(rbm, v, KEY))
+
+
+def test_inputs_may_miss_the_unit_interval_by_rounding():
+    rbm, v = dense(2, 2, Multinary(65535), scale=0.01), np.float32([[1 + 1e-4, -1e-4]])
+    np.testing.assert_allclose(rbm.free_energy(v), rbm.free_energy(v.clip(0, 1)), 1e-3)
 
 
 def test_draws_pass_gradients_straight_through():
@@ -209,6 +207,8 @@ def test_a_learned_scale_stays_positive_and_sets_the_draws():
     [
         (lambda: dense()(np.full((2, 4), 255, np.uint8)), r"\[0, 1\].*Divide 8-bit pixels by 255"),
         (lambda: dense()(np.full((2, 4), np.nan)), "NaN"),
+        (lambda: dense()(np.full((2, 4), 1.01)), r"\[0, 1\]"),
+        (lambda: dense()(np.full((2, 4), 1j)), "complex"),
         (lambda: dense()(np.ones((2, 5))), r"visible shape \(4,\)"),
         (lambda: dense().decode(np.ones((2, 5))), "`h` must end"),
         (lambda: conv((4, 4, 3), 2)(np.ones((2, 3, 4, 4))), "channels last"),

@@ -46,6 +46,13 @@ def test_the_second_count_is_right_far_beyond_what_sampling_can_see():
     np.testing.assert_array_equal(invert(u), [k + 1, k])
 
 
+@pytest.mark.parametrize("n", [0, 5, 16, 40])
+def test_a_traced_number_of_trials_is_binomial_too(n):
+    draws = jax.jit(binomial.binomial)(KEY, np.float32(n), np.full(20_000, 0.4, np.float32))
+    truth = scipy.stats.binom.pmf(np.arange(n + 1), n, scipy.special.expit(0.4))
+    assert chi_square(np.bincount(np.int32(draws), minlength=n + 1), truth) > 1e-3
+
+
 def test_the_cipher_is_threefry():
     secret, counters = np.uint32([7, 2**32 - 5]), np.arange(8, dtype=np.uint32) * 500_000_000
     ours = np.concatenate(jax.jit(bits.threefry)(secret, counters[:4], counters[4:]))

@@ -16,7 +16,8 @@ from jax.sharding import PartitionSpec as P
 
 import rbm_jax
 from rbm_jax import Multinary, Stack
-from rbm_jax._src.training.step import Trainer, params_of
+from rbm_jax._src.model.base import params_of
+from rbm_jax._src.training.step import Trainer
 from tests.rbm_jax.helpers import KEY, binary_data, conv, dense, params
 
 DATA = binary_data(16, 16)
@@ -66,8 +67,8 @@ def train_and_anneal(data, **options):
     rbm = dense(16, 3, scale=0.3)
     sampler = rbm_jax.PersistentChains(chains=12)
     rbm_jax.fit(rbm, data, key=KEY, epochs=2, batch_size=8, sampler=sampler, **options)
-    forward = rbm_jax.ais(rbm, KEY, chains=16, temperatures=5, data=data, **options)
-    backward = rbm_jax.reverse_ais(rbm, KEY, data, chains=1, temperatures=5, data=data, **options)
+    forward = rbm_jax.ais(rbm, KEY, chains=16, temperatures=50, data=data, **options)
+    backward = rbm_jax.reverse_ais(rbm, KEY, data, chains=1, temperatures=50, data=data, **options)
     return params(rbm), forward, backward
 
 
@@ -107,7 +108,7 @@ def test_steps_lower_for_tpu_and_cuda_without_callbacks_or_float64():
     def work(v):
         state = trainer.init(tuple(map(params_of, model.layers)), (), v, 8, KEY)
         trained = trainer.run(state, (), v[None], v[:1, :2], None, KEY)
-        annealed = rbm_jax._src.evaluation.annealing._block(top, KEY, v[:, :8], v[0, :8], v[0], 0)
+        annealed = top.sample(KEY, 2, anneal=True)
         return jax.tree.leaves((trained, annealed, gradient(model, v), model.sample(KEY, 2)))
 
     text = jax.export.export(jax.jit(work), platforms=["tpu", "cuda"])(DATA).mlir_module()

@@ -1,7 +1,4 @@
-import subprocess
-import sys
 import tracemalloc
-from pathlib import Path
 
 import chex
 import jax
@@ -9,23 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from flax import nnx
 from sklearn.datasets import load_digits
 
+import kbfgs_jax
 import rbm_jax
 from rbm_jax import RBM, Gaussian, Multinary, PersistentChains, Stack, fit
-from rbm_jax._src.training import step
+from rbm_jax._src.model.base import params_of
 from rbm_jax._src.training.batches import ArrayBatches
-from tests.rbm_jax.helpers import KEY, Enumeration, binary_data, conv, dense, params
+from rbm_jax._src.training.coordinates import Coordinates, Offsets
+from rbm_jax._src.training.step import Trainer
+from tests.rbm_jax.helpers import KEY, Enumeration, binary_data, conv, dense, params, trained
 
 SGD = optax.sgd(0.1)
 DATA = binary_data()
-
-
-def trained(data=DATA, model=None, **options):
-    model = model or dense(scale=0.1)
-    history = fit(model, data, **{"key": KEY, "epochs": 2, "batch_size": 10} | options)
-    return params(model), history
 
 
 def test_it_learns_a_known_distribution():
@@ -75,6 +70,67 @@ def test_a_list_a_generator_and_a_reused_buffer_train_alike():
     assert trained([*batches, DATA[:3]], optimizer=SGD)[1]["step"] == [5, 10]
 
 
+@pytest.mark.parametrize(
+    "form", [np.uint8, np.bool_, np.float16, scipy.sparse.coo_array, lambda x: x.astype(object)]
+)
+def test_other_forms_of_the_data_train_alike(form):
+    chex.assert_trees_all_equal(trained(form(DATA))[0], trained()[0])
+
+
+def test_batches_stored_class_by_class_give_the_biases_of_all(monkeypatch):
+    monkeypatch.setattr(rbm_jax._src.training.batches, "_SAMPLE_VALUES", 200)
+    batches = [np.full((10, 4), value, np.float32) for value in (0, 1) for _ in range(32)]
+    found, _ = trained(batches, dense(scale=0), epochs=1, learning_rate=1e-9)
+    np.testing.assert_allclose(found["visible_bias"], 0, atol=1e-3)
+
+
+def test_gaussian_units_train_alike_in_any_units_and_at_any_origin():
+    z, likelihoods = 3 * DATA + np.random.default_rng(0).normal(size=DATA.shape), []
+    for unit, origin in ((1, 0), (2**-14, 100)):
+        x = np.float32(unit * (z + origin))
+        rbm = RBM(4, 3, visible=Gaussian(unit), rngs=nnx.Rngs(0))
+        trained(x, rbm, epochs=50)
+        likelihoods.append(float(rbm_jax.log_likelihood(rbm, x).mean()) + 4 * np.log(unit))
+    assert likelihoods[1] == pytest.approx(likelihoods[0], abs=0.05)
+    with pytest.raises(ValueError, match="Standardize"):
+        trained(1e-4 * z, RBM(4, 3, visible=Gaussian(learn_scale=True), rngs=nnx.Rngs(0)))
+
+
+def freezing(name, entries=True):
+    """Zeroes the updates of these entries of one parameter, in every layer."""
+    hold = lambda layer: layer | {name: jnp.where(np.array(entries), 0, layer[name])}
+    return optax.stateless(lambda updates, _: tuple(map(hold, updates)))
+
+
+def test_frozen_biases_do_not_move_by_a_bit_in_a_new_jointly_trained_stack():
+    stack = Stack(RBM(4, 4, rngs=nnx.Rngs(0)), RBM(4, 4, rngs=nnx.Rngs(1)))
+    frozen = np.array([True, False, True, False])
+    optimizer = optax.chain(freezing("hidden_bias"), SGD, freezing("visible_bias", frozen))
+    found, _ = trained(model=stack, optimizer=optax.MultiSteps(optimizer, 2), greedy=False)
+    for layer in found["layers"].values():
+        assert not layer["hidden_bias"].any()
+        np.testing.assert_array_equal(layer["visible_bias"] == 0, frozen)
+
+
+def test_value_fn_is_the_function_whose_value_and_gradient_the_optimizer_gets():
+    def update(grads, state, params, *, value, grad, value_fn):
+        errors = jax.tree.map(jnp.subtract, jax.value_and_grad(value_fn)(params), (value, grad))
+        wrong = optax.tree.norm(errors) > 1e-4
+        return optax.tree.scale(jnp.where(wrong, jnp.nan, -0.1), grads), state
+
+    checking = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    chex.assert_tree_all_finite(trained(model=dense(visible=Gaussian(0.5)), optimizer=checking)[0])
+
+
+@pytest.mark.filterwarnings("error:K-BFGS trains these leaves without factors")
+def test_kbfgs_finds_the_layer_in_centered_coordinates():
+    rbm = dense()
+    trainer = Trainer((nnx.graphdef(rbm),), 0, (PersistentChains(),), kbfgs_jax.kbfgs(), True)
+    state = jax.eval_shape(lambda: trainer.init((params_of(rbm),), (), DATA, 10, KEY))
+    after, _ = jax.eval_shape(trainer.step, state, (), DATA[:10], np.ones(1, np.float32), KEY)
+    chex.assert_trees_all_equal_shapes(after, state)
+
+
 def test_only_a_new_layer_takes_its_biases_from_the_data():
     data, still = (
         np.tile(np.float32([[0, 1, 0, 1], [0, 1, 1, 1]]), (20, 1)),
@@ -105,7 +161,7 @@ def test_gaussian_scales_are_learned_and_constant_columns_stay_finite():
 def test_a_centered_step_is_a_plain_step_in_centered_coordinates():
     rbm, r = dense(4, 3, Multinary(4), Multinary(9)), 2 / 3
     mu, nu = np.float32([0.1, 0.9, 0.5, 0.3]), np.float32([0.2, 0.7, 0.4])
-    offsets, grads = step.Offsets(mu, nu), params(dense(seed=1))
+    offsets, grads = Offsets(mu, nu), params(dense(seed=1))
 
     def plain(p):
         shifts = {"visible_bias": p["kernel"] @ nu / r, "hidden_bias": r * mu @ p["kernel"]}
@@ -113,9 +169,9 @@ def test_a_centered_step_is_a_plain_step_in_centered_coordinates():
 
     @jax.jit
     def both(grads):
-        ours = step.centered_gradient(rbm, offsets, grads)
+        centered = Coordinates(rbm, {}, offsets)
         (chain_rule,) = jax.vjp(plain, grads)[1](grads)
-        return step.uncentered_step(rbm, offsets, ours), plain(chain_rule)
+        return centered.plain_step(centered.gradient(grads)), plain(chain_rule)
 
     chex.assert_trees_all_close(*both(grads), atol=1e-5)
 
@@ -128,44 +184,6 @@ def test_divergence_names_the_step_and_spares_the_model():
         trained(model=rbm, optimizer=blow_up, callback=lambda _: kept.append(params(rbm)))
     chex.assert_trees_all_equal(params(rbm), kept[0])
     chex.assert_tree_all_finite(kept)
-
-
-def test_a_run_resumes_in_a_new_process(tmp_path):
-    options = {"epochs": 2, "batch_size": 8, "sampler": rbm_jax.ParallelTempering(temperatures=2)}
-    unbroken, history = trained(**options)
-    _, half = trained(checkpoint_dir=tmp_path, callback=lambda _: True, **options)
-    assert half["step"] == [5]
-    script = f"""
-import jax, rbm_jax
-from tests.rbm_jax.helpers import *
-jax.config.update("jax_default_matmul_precision", "highest")
-rbm, sampler = dense(seed=9), rbm_jax.ParallelTempering(temperatures=2)
-rbm_jax.fit(rbm, binary_data(), key=KEY, epochs=2, batch_size=8, sampler=sampler,
-            checkpoint_dir={str(tmp_path)!r})
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])
-    resumed, again = trained(checkpoint_dir=tmp_path, callback=pytest.fail, **options)
-    chex.assert_trees_all_equal(resumed, unbroken)
-    assert again | {"seconds": 0} == history | {"seconds": 0}
-    assert np.shape(history["swap_rates"]) == (2, 1, 1)
-
-
-def test_other_settings_never_resume_a_run(tmp_path):
-    trained(checkpoint_dir=tmp_path / "default")
-    changes = {
-        "optimizer": {"epochs": 3},
-        "key": {"key": jax.random.key(1)},
-        "data": {"data": DATA[::-1]},
-    }
-    for name, change in changes.items():
-        with pytest.raises(ValueError, match=f"another `{name}`"):
-            trained(checkpoint_dir=tmp_path / "default", **change)
-
-    trained(checkpoint_dir=tmp_path / "own", optimizer=SGD, epochs=1)
-    with pytest.raises(ValueError, match="another `optimizer`"):
-        trained(checkpoint_dir=tmp_path / "own", optimizer=optax.sgd(0.11))
-    extended, _ = trained(checkpoint_dir=tmp_path / "own", optimizer=SGD)
-    chex.assert_trees_all_equal(extended, trained(optimizer=SGD)[0])
 
 
 def test_by_default_a_stack_finishes_each_layer_before_the_next():
@@ -190,10 +208,11 @@ def test_joint_training_moves_all_layers_in_each_step(coupling, greedy):
 def test_a_layer_that_moves_along_with_its_inputs_treats_deviations_as_before():
     layer, v = dense(4, 3), np.random.default_rng(0).uniform(0.3, 0.6, (5, 4)).astype("f")
     drift = np.float32([[0.3, -0.2, 0, 0.1]])
-    old, new = (step.Offsets(jnp.mean(x, 0), None) for x in (v, v + drift))
+    old, new = (Offsets(jnp.mean(x, 0), jnp.zeros(3)) for x in (v, v + drift))
     nnx.update(layer, {"visible_bias": layer.visible.pre_activation_for(old.visible)})
     before = layer(v)
-    nnx.update(layer, step.moved_along(layer, old, new, params(layer)))
+    step = Coordinates(layer, {}, new).plain_step(optax.tree.zeros_like(params(layer)), old)
+    nnx.update(layer, optax.apply_updates(params(layer), step))
     np.testing.assert_allclose(layer(v + drift), before, atol=1e-6)
     np.testing.assert_allclose(jax.nn.sigmoid(layer.visible_bias[...]), new.visible, atol=1e-6)
 
@@ -235,6 +254,14 @@ def test_memory_does_not_grow_with_the_data():
     [
         ({"data": DATA * 255}, "Divide 8-bit pixels"),
         ({"data": [DATA, DATA * np.nan]}, "NaN"),
+        ({"data": [(DATA, DATA[:, 0])]}, "labels"),
+        ({"data": DATA * 1j}, "complex"),
+        ({"weights": -np.ones(40)}, "at least 0"),
+        ({"weights": np.ones(4)}, "each of 40"),
+        ({"known": np.ones(3)}, "`known` must broadcast"),
+        ({"data": [DATA], "known": DATA}, "one array"),
+        ({"sparsity": 1}, "`sparsity`"),
+        ({"checkpoint_dir": "gs://bucket/run"}, "file system"),
         ({"data": DATA[:0]}, "one or more examples"),
         ({"data": DATA.tolist()}, "iterable of such arrays"),
         ({"data": []}, "no batches"),
