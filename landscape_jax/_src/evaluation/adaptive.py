@@ -10,9 +10,10 @@ from landscape_jax._src.surface import Surface
 
 _FIRST = 5  # Points along each axis at the start: the ends, the centre, and one between.
 _RANDOM = 12  # Points added to those, so that no period of the surface hides between them.
-_FOLDS = 4  # Each leaves three quarters of the points, and costs one more fit.
-_NEIGHBOURS = 5  # Known points whose errors speak for an unknown one.
-_MARGIN = 2  # At 1.5, errors beside the kinks of test surfaces were a fifth over the estimate.
+_FOLDS = 8  # With fewer, the points left are sparse, and errors are overstated. Each costs a fit.
+_NEIGHBOURS = 7  # Known points whose errors speak for an unknown one. Five may all miss a kink.
+_MARGIN = 2.3  # At 2, errors beside the kinks of trial surfaces came up to the estimate.
+_GAP = 1.5  # A new point informs its surroundings to this multiple of its distance from the others.
 _RIPPLE = 0.02  # Of the tolerance. Extremes that stand out less are the spline's own, on a plateau.
 _GLOBAL_FIT = 1500  # Beyond this many points, a spline through all of them costs too much.
 
@@ -68,7 +69,7 @@ def _error_rates(points: np.ndarray, values: np.ndarray, rng: np.random.Generato
     from scipy.spatial import KDTree
 
     rates, folds = np.empty_like(values), rng.permutation(len(points)) % _FOLDS
-    for held in (folds == fold for fold in range(_FOLDS)):
+    for held in (folds == fold for fold in np.unique(folds)):
         errors = np.abs(_interpolate(points[~held], values[~held], points[held]) - values[held])
         rates[held] = errors / KDTree(points[~held]).query(points[held], [1])[0]
     return np.where(np.isfinite(rates), rates, np.inf)
@@ -94,7 +95,7 @@ def _spread(
     for k, i in enumerate(order):
         if not covered[k]:
             chosen.append(unknown[i])
-            covered[tree.query_ball_point(points[k], 0.99 * distances[i])] = True
+            covered[tree.query_ball_point(points[k], _GAP * distances[i])] = True
     return chosen
 
 

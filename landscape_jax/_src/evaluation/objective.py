@@ -74,6 +74,8 @@ class Evaluator:
         self._projection = projection
         dataset = Dataset(data, options.get("batches"), options.get("batch_size"))
         _check_carried_leaves(metrics, projection, dataset.first())
+        if self.policy in (*_MEASURED, "batch"):
+            metrics = _traced_once(metrics, model, [*projection.moving, *statistics])
 
         def make_sweep(fn: Callable[..., PyTree], *arguments: Any) -> Sweep:
             def precise(*inputs: Any) -> PyTree:
@@ -218,6 +220,12 @@ def as_metrics(loss_fn: LossFn) -> Callable[[PyTree, PyTree], dict[str, jax.Arra
         return collections.OrderedDict((k, jnp.asarray(v, wide_dtype(v))) for k, v in ordered)
 
     return metrics
+
+
+def _traced_once(metrics: BatchFn, model: PyTree, indices: list[int]) -> BatchFn:
+    """Lets measuring and scoring share a trace, for networks that differ from `model` there."""
+    cached = jax.jit(lambda leaves, batch: metrics(put(model, indices, leaves), batch))
+    return lambda params, batch: cached(take(params, indices), batch)
 
 
 def _policy(projection: Projection, statistics: list[int], options: Options) -> str | None:

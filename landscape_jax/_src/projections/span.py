@@ -13,22 +13,24 @@ _BISECTIONS = 5  # They leave half an octave, whose middle is within a fifth of 
 
 
 def basin_span(value_fn: ValueFn, plane: Projection) -> float:
-    """Returns the radius, up to 1, at which the loss on the axes has clearly risen from L₀.
+    """Returns the radius, up to 1, at which the loss has clearly risen from L₀ on all four sides.
 
-    That is a mean rise of max(|L₀|, 1): the loss doubles, or gains a nat. If half of the rise at
-    radius 1 is less, that counts instead, so that a loss in small units leaves its plateau out too.
-    Opposite sides are averaged, which cancels the slope at a point that is no minimum.
+    That is a rise of max(|L₀|, 1): the loss doubles, or gains a nat. If half of the rise at radius
+    1 is less, that counts instead, so that a loss in small units leaves its plateau out too.
     """
     evaluator = Evaluator(value_fn, plane, None, {})
-    loss_at = lambda points: evaluator(points)[evaluator.names[0]].mean()
-    if not math.isfinite(centre := loss_at(np.zeros((1, 2)))):
+    losses = lambda points: evaluator(points)[evaluator.names[0]]
+    if not math.isfinite(centre := losses(np.zeros((1, 2))).item()):
         raise ValueError(f"`value_fn(params)` is {centre}, so there is no basin to find.")
-    rise = lambda radius: loss_at(radius * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])) - centre
-    with np.errstate(invalid="ignore"):
-        if (target := np.fmin(max(abs(centre), 1), rise(1.0) / 2)) <= 0:
-            return 1.0
-        low, high = -float(_OCTAVES), 0.0
-        for _ in range(_BISECTIONS):
-            middle = (low + high) / 2
-            low, high = (middle, high) if rise(2**middle) < target else (low, middle)
+
+    def rise(radius: float) -> float:
+        sides = losses(radius * np.array([[1, 0], [-1, 0], [0, 1], [0, -1]]))
+        return np.where(np.isfinite(sides), sides, np.inf).min() - centre
+
+    if (target := min(max(abs(centre), 1), rise(1) / 2)) <= 0:
+        return 1.0
+    low, high = -float(_OCTAVES), 0.0
+    for _ in range(_BISECTIONS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if rise(2**middle) < target else (low, middle)
     return float(f"{2 ** ((low + high) / 2):.2g}")
