@@ -46,7 +46,7 @@ class Surface:
         anchors: The coordinates of the networks that define the slice, one row each.
         settings: The key, the batch-norm policy and other choices that shaped the values.
         trajectory: The checkpoints drawn on the surface, if any.
-        error: On an adaptive grid, a cautious estimate of each metric's largest absolute error.
+        error: On an adaptive grid, the absolute error within which each metric is estimated to lie.
     """
 
     values: dict[str, np.ndarray]

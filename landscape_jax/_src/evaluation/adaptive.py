@@ -60,7 +60,9 @@ def refine(surface: Surface, compute: Callable[[np.ndarray], None], tolerance: f
     missing = ~surface.computed.flat[unknown]
     for array, column in zip(surface.values.values(), guesses.T, strict=True):
         array.flat[unknown[missing]] = column[missing]
-    surface.error = dict(zip(surface.values, errors.max(axis=0, initial=0).tolist(), strict=True))
+    # The last estimate is lower by chance, since the search stopped on it; so state the threshold.
+    bounds = _allowed(values, tolerance) * missing.any()
+    surface.error = dict(zip(surface.values, bounds.tolist(), strict=True))
     surface.settings["tolerance"] = float(tolerance)
 
 

@@ -61,7 +61,8 @@ class CNN(nn.Module):
 @pytest.mark.slow
 def test_a_curve_between_two_cnns_stays_within_a_point_of_their_test_error():
     x, y = load_digits(return_X_y=True)
-    order, tx = np.random.default_rng(0).permutation(len(y)), optax.adam(1e-2)
+    order = np.random.default_rng(0).permutation(len(y))
+    tx = optax.adam(optax.cosine_decay_schedule(1e-2, 400))
     x, y = np.float32(x[order] / 16).reshape(-1, 8, 8, 1), y[order]
     train, test = (x[:1200], y[:1200]), (x[1200:], y[1200:])
 
@@ -86,7 +87,7 @@ def test_a_curve_between_two_cnns_stays_within_a_point_of_their_test_error():
         return jax.lax.scan(step, (start, tx.init(start["params"])), rows)[0][0]
 
     a, b = (fit(jax.random.key(seed), *train) for seed in (0, 1))
-    paths = lj.line(a, b), lj.bezier(metrics, a, b, train, key=KEY)
+    paths = lj.line(a, b), lj.bezier(metrics, a, b, train, key=KEY, batch_size=64)
     line, curve = (lj.evaluate(metrics, path, test, train_data=train)["error"] for path in paths)
     print(
         f"ends {curve[0]:.2%} and {curve[-1]:.2%}; line {line.max():.2%}; curve {curve.max():.2%}"
