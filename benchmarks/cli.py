@@ -139,6 +139,22 @@ def speed(
 
 
 @app.command()
+def quantize(
+    model: Annotated[str, typer.Argument(help="A Llama: its folder, or its name on the hub.")],
+    text: Annotated[Path, typer.Option(help="UTF-8 text like that which the model will read.")],
+    out: Annotated[Path, typer.Option(help="The GGUF file to write.")],
+    kind: Annotated[
+        str, typer.Option("--type", help="Q8_0, Q4_0, Q4_1, TQ2_0, TQ1_0 or Q1_0.")
+    ] = "Q4_0",
+    tokens: Annotated[int, typer.Option(min=8, help="How many tokens calibrate it.")] = 8192,
+) -> None:
+    """Quantize a pretrained model under its loss's curvature, for llama.cpp."""
+    from .quantize import run_quantize
+
+    print(run_quantize(model, kind, text, out, tokens))
+
+
+@app.command()
 def download(name: str) -> None:
     """Fetch a data set through tensorflow-datasets, or OWNER/MODEL from the Hugging Face hub."""
     from .data import features, tfds

@@ -2,6 +2,8 @@
 
 from lab_jax._src.activations import int8, sign
 from lab_jax._src.alias import binary_connect, bwn, lab
+from lab_jax._src.calibration.budget import allocate_bits
+from lab_jax._src.calibration.quantize import quantize
 from lab_jax._src.curvature import Curvature, constant, hutchinson, second_moment
 from lab_jax._src.diagnostics import (
     ConvergenceCheck,
@@ -31,6 +33,7 @@ __all__ = [
     "PackedArray",
     "Quantizer",
     "Summary",
+    "allocate_bits",
     "binary",
     "binary_connect",
     "bwn",
@@ -49,6 +52,7 @@ __all__ = [
     "multibit",
     "pack",
     "quantization_error",
+    "quantize",
     "quantized_params",
     "save",
     "second_moment",

@@ -100,6 +100,27 @@ def matmul(bench: Bench) -> None:
             bench.row(work, ours, {"float32 product": dense})
 
 
+def packed_model(bench: Bench) -> None:
+    """An unchanged stack of dense layers under `with_packed`; at the usual size, 113M weights."""
+    layers, width = bench.pick((2, 32), (48, 1536), (120, 3072))
+    kernel = _random(width, width) / width**0.5
+
+    def model(kernels: list[Any], x: jax.Array) -> jax.Array:
+        return functools.reduce(lambda x, w: jnp.tanh(x @ w), kernels, x)
+
+    copies = lambda tree: [jax.tree.map(jnp.copy, tree) for _ in range(layers)]
+    rules = {"4-bit": lab_jax.multibit(4), "2-bit": lab_jax.multibit(2)}
+    rules["ternary"] = lab_jax.ternary(block_size=32)
+    floats = copies(kernel)
+    packed = {name: copies(lab_jax.quantize(kernel, rule)) for name, rule in rules.items()}
+    for batch in bench.pick((1,), (1, 8, 16, 256), (1, 256)):
+        x = _random(batch, width)
+        dense = bench.time(jax.jit(model), floats, x, seconds=0.3)
+        for name in list(rules)[: bench.pick(1, None, None)]:
+            ours = bench.time(jax.jit(lab_jax.with_packed(model)), packed[name], x, seconds=0.3)
+            bench.row(f"{layers} {name} layers of {width}, batch {batch}", ours, {"float32": dense})
+
+
 def functions(bench: Bench) -> None:
     """Every other public function, called eagerly.
 
@@ -116,6 +137,7 @@ def functions(bench: Bench) -> None:
     probing = lab_jax.loss_aware(optax.sgd(0.1), curvature=lab_jax.hutchinson(key))
     probing_update = jax.jit(functools.partial(probing.update, value_fn=loss))
     check = functools.partial(lab_jax.check_convergence, loss, learning_rate=1e-3, key=key)
+    data: dict[str, Any] = {"loss_fn": lambda params, _: loss(params), "batches": [x]}
     others = {
         "bwn": lab_jax.bwn(1e-3),
         "binary_connect": lab_jax.binary_connect(1e-3),
@@ -143,6 +165,18 @@ def functions(bench: Bench) -> None:
             "jitted update with hutchinson": (probing_update, params, probing.init(params), params),
             "default_mask": (lab_jax.default_mask, params),
             "sign": (lab_jax.sign, w),
+            "quantize, nearest": (lab_jax.quantize, {"kernel": w}, lab_jax.multibit(4)),
+            "quantize, with data": (
+                functools.partial(lab_jax.quantize, **data, progress=False),
+                {"kernel": w},
+                lab_jax.multibit(4),
+            ),
+            "allocate_bits": (
+                functools.partial(lab_jax.allocate_bits, **data),
+                {"kernel": w},
+                list(_RULES.values()),
+                2.5,
+            ),
             "int8": (lab_jax.int8, w),
             "upgrade_state": (lab_jax.upgrade_state, later, state),
             "with_packed": (jax.jit(lab_jax.with_packed(loss)), packed),
@@ -161,5 +195,6 @@ CASES = {
     "bfloat16-step": lambda bench: _dense_steps(bench, {"binary": 2}, jnp.bfloat16),
     "convolution-step": convolution_step,
     "matmul": matmul,
+    "packed-model": packed_model,
     "functions": functions,
 }

@@ -19,10 +19,7 @@ from lab_jax._src.activations import sign
 from lab_jax._src.export.matrix import Matrix, in_runs
 from lab_jax._src.export.words import WORD_BITS, to_words
 
-# Where one method overtakes another.
-_TABLE_BATCH = 4  # Binary kernels use lookup tables up to here,
-_WIDE_TABLE_BATCH = 8  # and then tables of vectors.
-_FUSED_BATCH = 8  # Other kernels use one fused loop up to here.
+_SMALL_BATCH = 8  # Beyond this, unpacking is faster than working on the bits.
 _POPCOUNT_CHUNK = 16  # Inputs that share one pass over the kernel.
 _BLOCK_WEIGHTS = 2**21  # So many weights are unpacked at a time, and stay in the cache.
 
@@ -87,26 +84,6 @@ def _by_tables(x: jax.Array, planes: jax.Array) -> jax.Array:
     return _sum_words(terms, tables.shape[1], run=4)
 
 
-def _by_wide_tables(x: jax.Array, planes: jax.Array) -> jax.Array:
-    """Like `_by_tables`, but one look-up fetches the sums of the whole batch as a vector."""
-    padded = jnp.pad(in_runs(x).reshape(len(x), -1), ((0, _WIDE_TABLE_BATCH - len(x)), (0, 0)))
-    signs = _byte_signs(x.dtype)[:, None, :, None]
-
-    def add_word(total: jax.Array, operands: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-        inputs, words = operands
-        terms = (signs[bit] * inputs[:, None, bit] for bit in range(8))
-        tables = functools.reduce(jnp.add, terms).reshape(4 * 256, -1)
-        for n in range(4):
-            total += tables.at[_byte(words, n) + 256 * n].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            )
-        return total, None
-
-    operands = (padded.T.reshape(-1, 4, 8, len(padded)), planes[0])
-    zeros = jnp.zeros_like(padded[:, :1].T * planes[0, :1].T, x.dtype)
-    return jax.lax.scan(add_word, zeros, operands)[0].T[: len(x)]
-
-
 def _by_fused_loop(x: jax.Array, matrix: Matrix) -> jax.Array:
     """Adds the partial sums by a product with ones, since `sum` would undo the fusion."""
     terms = matrix.partial_sums(x)
@@ -114,7 +91,7 @@ def _by_fused_loop(x: jax.Array, matrix: Matrix) -> jax.Array:
     return (ones @ terms[0])[None] if len(x) == 1 else jnp.einsum("t,btc->bc", ones, terms)
 
 
-def _by_blocks(product: Callable[[Matrix], jax.Array], matrix: Matrix) -> jax.Array:
+def _by_blocks(x: jax.Array, matrix: Matrix) -> jax.Array:
     """Unpacks a few columns at a time.
 
     There are always two blocks or more. Outside a loop, XLA would unpack all of a model's kernels
@@ -125,9 +102,8 @@ def _by_blocks(product: Callable[[Matrix], jax.Array], matrix: Matrix) -> jax.Ar
     width = min(32 * math.ceil(columns / count / 32), columns)  # Whole vectors.
 
     def block(start: ArrayLike) -> jax.Array:
-        return product(
-            matrix.map_columns(lambda x: jax.lax.dynamic_slice_in_dim(x, start, width, -1))
-        )
+        cut = lambda array: jax.lax.dynamic_slice_in_dim(array, start, width, -1)
+        return matrix.map_columns(cut).multiply_unpacked(x)
 
     def fill(index: jax.Array, result: jax.Array) -> jax.Array:
         # Dynamic slices are moved to fit, so the last block overlaps the one before it.
@@ -138,27 +114,15 @@ def _by_blocks(product: Callable[[Matrix], jax.Array], matrix: Matrix) -> jax.Ar
     return jax.lax.fori_loop(0, math.ceil(columns / width), fill, result)
 
 
-def _by_integers(x: jax.Array, matrix: Matrix) -> jax.Array:
-    """Multiplies signs by the codes in int8."""
-    signs = in_runs(sign(x).astype(jnp.int8)).reshape(len(x), -1)
-    codes = lambda block: block.codes(jnp.int8).reshape(-1, block.columns)
-    return _by_blocks(
-        lambda b: jnp.matmul(signs, codes(b), preferred_element_type=jnp.int32), matrix
-    )
-
-
 def multiply(x: jax.Array, matrix: Matrix, binary_inputs: bool) -> jax.Array:
     """Returns the product of a batch of inputs, or of their signs, in float32 or wider."""
     x, scale = x.astype(wide_dtype(x)), matrix.scales.scale[0].astype(wide_dtype(x))
     binary = matrix.scales_columns and matrix.alphabet == (-1, 1)
     planes = matrix.words.reshape(1, -1, matrix.columns)
-    if binary_inputs and matrix.scales_columns and matrix.alphabet[-1] <= 127:
-        sums = _by_popcount(x, planes) if binary else _by_integers(x, matrix)
+    if binary and binary_inputs:
         nan = jnp.where(jnp.isnan(x), x, 0).sum(1, keepdims=True)  # Integers cannot carry one.
-        return (sums.astype(x.dtype) + nan) * scale
+        return (_by_popcount(x, planes).astype(x.dtype) + nan) * scale
     x = sign(x) if binary_inputs else x
-    if binary and len(x) <= _WIDE_TABLE_BATCH:
-        return (_by_tables if len(x) <= _TABLE_BATCH else _by_wide_tables)(x, planes) * scale
-    if matrix.is_affine and len(x) <= _FUSED_BATCH:
-        return _by_fused_loop(x, matrix)
-    return _by_blocks(lambda block: block.multiply_unpacked(x), matrix)
+    if len(x) <= _SMALL_BATCH and matrix.is_affine:
+        return _by_tables(x, planes) * scale if binary else _by_fused_loop(x, matrix)
+    return _by_blocks(x, matrix)

@@ -15,10 +15,10 @@ from jax.typing import DTypeLike
 from _lossax import model
 from _lossax.model import Shape
 from _lossax.sharding import gather
-from _lossax.trees import Path, PyTree, leaf_name
+from _lossax.trees import Path, PyTree, leaf_name, wide_dtype
 from lab_jax._src.export.words import bits_for, from_words, to_codes, to_positions, to_words
 from lab_jax._src.leaves import by_name, replace
-from lab_jax._src.quantizers.grids import Alphabet, Grid, Scales, spread
+from lab_jax._src.quantizers.grids import Alphabet, Grid, Scales, round_to, spread
 from lab_jax._src.quantizers.groups import Groups
 from lab_jax._src.quantizers.rules import LEVEL_BITS
 from lab_jax._src.quantizers.sharing import Axes
@@ -176,12 +176,17 @@ def packing_axes(leaf: model.Leaf, groups: Groups) -> Axes:
     return min(options or [Axes.of(leaf)], key=sharing)
 
 
-@jax.jit
-def _is_packed_as(q: jax.Array, packed: PackedArray) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _encode_checked(
+    q: jax.Array, grid: Grid, groups: Groups, axes: Axes
+) -> tuple[PackedArray, jax.Array]:
+    """Returns the nearest packed array, and whether it is `q` up to rounding."""
     # `p + (q - p)` can miss q in its last bits after a far jump, such as the first from floats.
     tolerance = max(2.0**-LEVEL_BITS, float(jnp.finfo(q.dtype).eps))
-    levels = decode(packed).astype(jnp.promote_types(q.dtype, jnp.float32))
-    return jnp.all(jnp.abs(q - levels) <= jnp.abs(levels).max() * tolerance)
+    wide = q.astype(wide_dtype(q))
+    levels = round_to(spread(grid, groups), wide).astype(q.dtype)
+    on_grid = jnp.all(jnp.abs(wide - levels) <= jnp.abs(wide).max() * tolerance)
+    return encode(q, grid, groups, axes), on_grid
 
 
 def pack(params: optax.Params, state: optax.OptState) -> PyTree:
@@ -206,8 +211,9 @@ def pack(params: optax.Params, state: optax.OptState) -> PyTree:
     for name, leaf in quantized_leaves(params, state).items():
         # Through the host, so that it does not matter how the leaf is sharded.
         q, grid = jax.device_get(gather((leaves[name], leaf.grid)))
-        packed[name] = encode(q, grid, leaf.groups, packing_axes(read[name], leaf.groups))
-        if _is_packed_as(q, packed[name]):
+        axes = packing_axes(read[name], leaf.groups)
+        packed[name], on_grid = _encode_checked(q, grid, leaf.groups, axes)
+        if on_grid:
             continue
         if not np.isfinite(q).all():
             raise ValueError(f"The leaf {leaf_name(name)} is not finite: training has diverged.")

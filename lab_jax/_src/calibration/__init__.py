@@ -1,0 +1,1 @@
+"""Quantizing a trained model: curvature from a few batches, and rounding under it."""
