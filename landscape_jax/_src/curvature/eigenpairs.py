@@ -146,9 +146,9 @@ def top_eigenpairs(
 
 
 def num_copies(like: PyTree, k: int, basis_size: int | None) -> int:
-    """Returns how many vectors `top_eigenpairs` holds at its peak, which is a restart."""
+    """Returns how many vectors `top_eigenpairs` holds at its peak."""
     rows = _stored_rows(like, k, basis_size)
-    return rows + 2 + max(k, rows // 2) + (3 * k if k > 1 else 0)
+    return rows + 2 + (4 * k if k > 1 else 0)
 
 
 def _stored_rows(like: PyTree, k: int, basis_size: int | None) -> int:
@@ -162,19 +162,19 @@ def _stored_rows(like: PyTree, k: int, basis_size: int | None) -> int:
     return basis_size
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _begin(rows: int, vector: PyTree, start: PyTree, locked: PyTree, known: Any) -> Any:
     """Returns an empty basis, and a first q that is orthogonal to the known eigenvectors."""
     if start is not None:
         # A stale guess can be an eigenvector that is no longer the top one. Noise reveals that.
-        guess = vectors.normalized(optax.tree.cast_like(start, vector))[0]
-        vector = vectors.add_multiple(guess, 0.1, vectors.normalized(vector)[0])
+        guess = vectors.normalized(jax.tree.map(lambda x, y: jnp.array(x, y.dtype), start, vector))[
+            0
+        ]
+        vector = vectors.subtract(guess, 0.1, vectors.normalized(vector)[0])
     if locked is not None:
         vector, _ = vectors.orthogonalize(vector, locked, known)
     return vectors.empty_stack(rows, vector), vectors.normalized(vector)[0]
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def _orthogonalize(
     image: PyTree,
     vector: PyTree,
@@ -185,9 +185,9 @@ def _orthogonalize(
     known: Any,
 ) -> tuple[PyTree, jax.Array, jax.Array, jax.Array]:
     """From Hq, returns the next q, α = qᵀHq, β, and the parts along the basis."""
-    rest = vectors.add_multiple(image, -(alpha := vectors.dot(vector, image)), vector)
-    rest, parts = vectors.orthogonalize(rest, basis, filled, jnp.argmax(couplings != 0))
-    rest = vectors.add_multiple(rest, -vectors.dot(vector, rest), vector)
+    rest = vectors.subtract(image, alpha := vectors.dot(vector, image), vector)
+    rest, parts = vectors.orthogonalize(rest, basis, filled, (couplings != 0).argmax())
+    rest = vectors.subtract(rest, vectors.dot(vector, rest), vector)
     if locked is not None:
         rest, _ = vectors.orthogonalize(rest, locked, known, small_before=known)
     following, beta = vectors.normalized(rest)
@@ -268,16 +268,16 @@ def _restart(
     matrix = xp.where(index[:, None] == keep, couplings[None], diagonal)
     growth = xp.append(xp.sum(best * old.growth[None, :-1], axis=1), old.growth[j + 1])
     growth = xp.pad(growth, (0, len(index) - keep))
-    basis = _rotate(basis, xp.where(index[None] < j, best, 0)[:, :-1], vector, best[:, j])
+    weights = xp.where(index[None] < j, best, 0)[:, :-1], best[:, j]
+    basis = jax.tree.map(lambda rows, q: _rotate(rows, q, *weights), basis, vector)
     return basis, old._replace(matrix=matrix, filled=xp.full_like(j, keep), growth=growth)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _rotate(basis: PyTree, weights: jax.Array, vector: PyTree, last: jax.Array) -> PyTree:
-    """Overwrites the first rows with `weights @ basis + outer(last, vector)`."""
-    add = jax.vmap(vectors.add_multiple, (0, 0, None))
-    rows = add(vectors.combine(weights, basis), last, vector)
-    return jax.tree.map(lambda old, new: old.at[: len(new)].set(new), basis, rows)
+def _rotate(rows: jax.Array, q: jax.Array, weights: jax.Array, last: jax.Array) -> jax.Array:
+    """Overwrites the first rows of one leaf with `weights @ rows + outer(last, q)`."""
+    new = vectors.combine(weights, rows) + jax.vmap(lambda y: y.astype(q.dtype) * q)(last)
+    return rows.at[: len(new)].set(new)
 
 
 def _merge(run: _Projection, old: _Found, limits: _Limits) -> tuple[_Found, Any]:

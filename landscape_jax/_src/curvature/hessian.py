@@ -7,13 +7,13 @@ from typing import Any, TypeAlias, TypedDict
 import jax
 
 from _lossax import jaxpr
+from _lossax.jaxpr import Trait
 from _lossax.jaxpr.traced import Traced, trace
 from _lossax.trees import Mask, PyTree
 from landscape_jax._src.curvature import vectors
 from landscape_jax._src.curvature.products import Weights, hessian_product
 from landscape_jax._src.evaluation import sizing
 from landscape_jax._src.evaluation.data import Dataset, LossFn, signature
-from landscape_jax._src.evaluation.hoisting import Hoisted, hoist
 from landscape_jax._src.evaluation.objective import as_metrics
 from landscape_jax._src.leaves import refuse_packed
 
@@ -51,7 +51,7 @@ class Hessian:
             loss = lambda batch: trace(self.loss, batch, self.weights.values)
             sizing.split(self.dataset, loss, heaviest=self._first_trace().program)
         first, count = self._first_trace(), self.dataset.num_batches
-        passes = sizing.nbytes(_hoisted(first).fixed.outvars)
+        passes = sizing.nbytes(_split(first)[0].outvars)
         inputs = sum(x.nbytes for x in jax.tree.leaves(self.dataset.first()))
         self._keeps = count == 1 or count * (passes + inputs) <= _KEPT_BYTES
         self._working_bytes = sizing.peak_bytes(first.program) + self._keeps * count * passes
@@ -110,20 +110,41 @@ class Hessian:
         return self._traces[key]
 
 
-def _hoisted(traced: Traced) -> Hoisted:
-    return hoist(traced.program, [], traced.program.invars[-len(traced.shapes) :])
+def _split(traced: Traced) -> tuple[jaxpr.Program, jaxpr.Program]:
+    """Returns the forward and backward passes, which no vector changes, and the rest.
+
+    The rest also takes the passes' results. Those leave out what is cheap to compute again, such
+    as a transposed kernel, which would be another copy of the weights.
+    """
+    program = traced.program
+    varying, costly = set(program.invars[-len(traced.shapes) :]), set[jaxpr.Var]()
+    for eqn in program.eqns:
+        operands = jaxpr.variables(eqn.invars)
+        if eqn.effects or varying.intersection(operands):
+            varying.update(eqn.outvars)
+        elif costly.intersection(operands) or jaxpr.has(eqn, Trait.PRODUCT) or jaxpr.bodies(eqn):
+            costly.update(eqn.outvars)
+    rest = jaxpr.needed_for(
+        program.outvars, [e for e in program.eqns if costly.isdisjoint(e.outvars)]
+    )
+    used = jaxpr.variables([*(x for eqn in rest for x in eqn.invars), *program.outvars])
+    kept = [var for var in dict.fromkeys(used) if var in costly]
+    passes = jaxpr.needed_for(kept, [eqn for eqn in program.eqns if not eqn.effects])
+    return (
+        program._replace(eqns=passes, outvars=kept),
+        program._replace(invars=[*program.invars, *kept], eqns=rest),
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _passes(traced: Traced, inputs: Any) -> list[jax.Array]:
-    """The matrix products of the forward and backward passes, which no vector changes."""
     unused = [None] * len(traced.shapes)
-    return jaxpr.run(_hoisted(traced).fixed, [*jax.tree.leaves(inputs), *unused])
+    return jaxpr.run(_split(traced)[0], [*jax.tree.leaves(inputs), *unused])
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _multiply(traced: Traced, inputs: Any, passes: list[jax.Array], vector: Vector) -> Vector:
-    return jaxpr.run(_hoisted(traced).point, [*jax.tree.leaves(inputs), *vector, *passes])
+    return jaxpr.run(_split(traced)[1], [*jax.tree.leaves(inputs), *vector, *passes])
 
 
 @functools.partial(jax.jit, donate_argnums=0)

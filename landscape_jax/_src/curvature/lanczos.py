@@ -139,13 +139,7 @@ def estimate_density(
 
 def _begin(max_steps: int, start: PyTree) -> tuple[PyTree, PyTree, _Tridiagonal]:
     zeros = np.zeros(max_steps, vectors.scalar_dtype(start))
-    previous, vector = _first_vectors(start)
-    return previous, vector, _Tridiagonal(zeros, zeros, zeros[0])
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _first_vectors(start: PyTree) -> tuple[PyTree, PyTree]:
-    return vectors.zeros(start), vectors.normalized(start)[0]
+    return vectors.zeros(start), vectors.normalized(start)[0], _Tridiagonal(zeros, zeros, zeros[0])
 
 
 def _step(product: Product, state: Any) -> tuple[PyTree, PyTree, _Tridiagonal]:
@@ -161,16 +155,13 @@ def _step(product: Product, state: Any) -> tuple[PyTree, PyTree, _Tridiagonal]:
     return vector, following, _Tridiagonal(alphas, betas, noise, old.steps + 1, goes_on)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
 def _advance(image: PyTree, previous: PyTree, vector: PyTree, coupling: Any) -> tuple[PyTree, ...]:
     """From Hq, returns the next q, α, β, and a part along the previous q that should be zero."""
-    rest = vectors.add_multiple(image, -coupling, previous)
-    alpha, noise = vectors.dot(vector, rest), vectors.dot(previous, rest)
+    rest = vectors.subtract(image, coupling, previous)
+    rest = vectors.subtract(rest, alpha := vectors.dot(vector, rest), vector)
     # Removing what rounding left along both keeps it from adding up and passing for noise.
-    rest = vectors.add_multiple(vectors.add_multiple(rest, -alpha, vector), -noise, previous)
-    following, beta = vectors.normalized(
-        vectors.add_multiple(rest, -vectors.dot(vector, rest), vector)
-    )
+    rest = vectors.subtract(rest, noise := vectors.dot(previous, rest), previous)
+    following, beta = vectors.normalized(vectors.subtract(rest, vectors.dot(vector, rest), vector))
     return following, alpha, beta, noise
 
 

@@ -139,6 +139,7 @@ def _draw(sample: Any, key: jax.Array, number: Any, leaf: jax.Array) -> jax.Arra
     return base + sample(jax.random.fold_in(key, number), base.shape, base.dtype)
 
 
+@jax.jit
 def zeros(like: PyTree) -> PyTree:
     """Returns zeros that are sharded as `like` is."""
     # On automatic axes, `zeros_like` under `jit` is a constant, which every device holds whole.
@@ -154,29 +155,41 @@ def multiply(product: Product, vector: PyTree) -> PyTree:
 
 def dot(first: PyTree, second: PyTree) -> jax.Array:
     """Returns the inner product."""
-    # A reduction sums in a tree. `jnp.vdot` does not, and accelerators would round its terms.
-    sums = jax.tree.leaves(jax.tree.map(lambda x, y: jnp.sum(x * y), first, second))
-    return jnp.sum(jnp.stack(sums))
+    return _reduce(jnp.sum, jax.tree.map(_dot, first, second))
 
 
 def scaled(vector: PyTree, factor: ArrayLike) -> PyTree:
-    """Returns `factor * vector`."""
-    return jax.tree.map(lambda x: x * jnp.asarray(factor, x.dtype), vector)
+    """Returns `factor * vector`, in the buffers of `vector`."""
+    return jax.tree.map(lambda x: _scaled(x, factor), vector)
 
 
-def add_multiple(total: PyTree, factor: ArrayLike, vector: PyTree) -> PyTree:
-    """Returns `total + factor * vector`."""
-    return jax.tree.map(jnp.add, total, scaled(vector, factor))
+def subtract(total: PyTree, factor: ArrayLike, vector: PyTree) -> PyTree:
+    """Returns `total - factor * vector`, in the buffers of `total`."""
+    return jax.tree.map(lambda x, y: _subtract(x, factor, y), total, vector)
 
 
 def normalized(vector: PyTree) -> tuple[PyTree, jax.Array]:
-    """Returns the direction and the norm. Zero stays zero."""
-    inverse = lambda x: 1 / jnp.where(x > 0, x, 1)
+    """Returns the direction, in the buffers of `vector`, and the norm. Zero stays zero."""
     # Squares of entries beyond 1e±19 would leave the range of float32.
-    peak = jnp.max(jnp.stack([jnp.max(abs(x), initial=0) for x in jax.tree.leaves(vector)]))
-    vector = scaled(vector, inverse(peak))
+    peak = _reduce(jnp.max, jax.tree.map(_peak, vector))
+    vector = scaled(vector, _inverse(peak))
     length = jnp.sqrt(dot(vector, vector))
-    return scaled(vector, inverse(length)), peak * length
+    return scaled(vector, _inverse(length)), peak * length
+
+
+# These are compiled for each shape of leaf. A program for a whole tree would take far longer to
+# compile, and would hold scratch memory for all the leaves at once.
+_peak = jax.jit(lambda x: jnp.max(abs(x), initial=0))
+_dot = jax.jit(lambda x, y: jnp.sum(x * y))  # A tree of sums; `jnp.vdot` is less accurate.
+_scaled = jax.jit(lambda x, factor: x * jnp.asarray(factor, x.dtype), donate_argnums=0)
+_subtract = jax.jit(lambda x, factor, y: x - _scaled(y, factor), donate_argnums=0)
+_dot_row = jax.jit(lambda x, rows, i: _dot(x, row(rows, i)))
+_subtract_row = jax.jit(
+    lambda x, factor, rows, i: _subtract(x, factor, row(rows, i)), donate_argnums=0
+)
+_reduce = jax.jit(lambda fn, tree: fn(jnp.stack(jax.tree.leaves(tree))), static_argnums=0)
+_inverse = jax.jit(lambda x: 1 / jnp.where(x > 0, x, 1))
+_add_at = jax.jit(lambda parts, i, part: parts.at[i].add(part))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -219,13 +232,16 @@ def orthogonalize(
     """Removes the parts along the first `count` rows, which are orthonormal.
 
     One pass leaves rounding errors of the size of what it removed, so a second follows. The first
-    skips the rows before `small_before`. Returns what is left, and the parts.
+    skips the rows before `small_before`. Returns what is left, in the buffers of `vector`, and
+    the parts.
     """
 
-    def remove(turn: jax.Array, carry: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
-        (rest, parts), index = carry, turn % count
-        part = dot(other := row(stack, index), rest)
-        return add_multiple(rest, -part, other), parts.at[index].add(part)
+    def remove(state: Any) -> Any:
+        turn, rest, parts = state
+        i = turn % count
+        part = _reduce(jnp.sum, jax.tree.map(lambda x, rows: _dot_row(x, rows, i), rest, stack))
+        rest = jax.tree.map(lambda x, rows: _subtract_row(x, part, rows, i), rest, stack)
+        return turn + 1, rest, _add_at(parts, i, part)
 
-    parts = varying_like(jnp.zeros(num_rows(stack), scalar_dtype(vector)), vector)
-    return lax.fori_loop(jnp.int32(small_before), jnp.int32(2 * count), remove, (vector, parts))
+    parts = np.zeros(num_rows(stack), scalar_dtype(vector))
+    return loop(lambda state: state[0] < 2 * count, remove, (small_before, vector, parts))[1:]
