@@ -20,7 +20,8 @@ test-pretrained: $(VENV)/.installed-test
 # The tests most exposed to JAX's release, for a quick look at another one.
 test-jaxpr: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow and not pretrained" $(ARGS) tests/_lossax/jaxpr tests/_lossax/model \
-		tests/kbfgs_jax/statistics/test_discovery.py tests/landscape_jax/alignment
+		tests/kbfgs_jax/statistics/test_discovery.py tests/landscape_jax/alignment \
+		tests/kbfgs_jax/full_batch/test_least_squares.py
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -26,8 +26,9 @@ _GROUPS = {
     Trait.ELEMENTWISE | Trait.COPY: "convert_element_type stop_gradient",
     Trait.ELEMENTWISE | Trait.LINEAR: "add add_any neg sub",
     Trait.ELEMENTWISE: (
-        "abs and atan atan2 ceil clamp cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt "
-        "integer_pow is_finite le log log1p logistic lt max min mul ne not or pow rem round rsqrt "
+        "abs acos acosh and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp cos "
+        "cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite le "
+        "lgamma log log1p logistic lt max min mul ne not one_minus_square or pow rem round rsqrt "
         "select_n sign sin sinh sqrt square tan tanh xor"
     ),
     Trait.RESHAPE | Trait.LINEAR: "broadcast_in_dim reshape squeeze",
