@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from _lossax import model
-from _lossax.trees import Path, PyTree, is_floating, leaf_name, paths, wide_dtype
+from _lossax.trees import Path, PyTree, is_floating, leaf_name, paths
 from lab_jax._src.quantizers.sharing import Axes
 from lab_jax._src.selection import Choice
 
@@ -54,10 +54,8 @@ def _add(moments: Moments, a: jax.Array, g: jax.Array) -> Moments:
 
 def _widen(rows: jax.Array, indices: np.ndarray, matrix: int, width: int) -> jax.Array:
     """Puts the columns that one call has in their places among the matrix's."""
-    places, rows = (
-        np.where(indices < 0, width, indices - matrix * width),
-        rows.astype(wide_dtype(rows)),
-    )
+    places = np.where(indices < 0, width, indices - matrix * width)
+    rows = rows.astype(jnp.float32)
     if np.array_equal(places, np.arange(width)):
         return rows
     return jnp.zeros_like(rows, shape=(len(rows), width)).at[:, places].set(rows, mode="drop")

@@ -46,7 +46,7 @@ def finite_weights(choice: Choice, leaf: Any) -> jax.Array:
 def _round_to_nearest(choice: Choice, leaf: Any) -> PackedArray:
     w, groups = finite_weights(choice, leaf), choice.groups
     grid = fit(choice.rule, groups, w.dtype, w, 1.0, None)
-    return encode(w.astype(leaf.dtype), grid, groups, packing_axes(choice.leaf, groups))
+    return encode(w.astype(jnp.result_type(leaf)), grid, groups, packing_axes(choice.leaf, groups))
 
 
 def _shrinkage(factor: jax.Array, rows: jax.Array, noise: float) -> jax.Array:

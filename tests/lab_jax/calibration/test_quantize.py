@@ -82,7 +82,9 @@ def test_every_kind_of_layer_changes_the_outputs_less_than_nearest_rounding(pack
     predict = lambda params: jax.nn.log_softmax(run(lab_jax.unpack(params), held_out))
     for name in ("table", "conv", "stack", "fc"):
         ours, plain = (
-            optax.losses.kl_divergence_with_log_targets(predict(PARAMS | {name: x[name]}), predict(PARAMS))
+            optax.losses.kl_divergence_with_log_targets(
+                predict(PARAMS | {name: x[name]}), predict(PARAMS)
+            )
             for x in (packed, nearest)
         )
         assert ours.mean() < 0.8 * plain.mean(), name
