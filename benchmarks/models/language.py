@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ def windows(tokens: np.ndarray, length: int) -> list[np.ndarray]:
     return list(tokens[: len(tokens) // length * length].reshape(-1, 1, length))
 
 
-def next_token_loss(apply: Apply, params: Params, tokens: jax.Array) -> jax.Array:
+def next_token_loss(apply: Apply, params: Params, tokens: Any) -> jax.Array:
     """Returns the mean cross-entropy, in nats."""
     logits = apply(params, tokens)[:, :-1]
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()

@@ -56,4 +56,4 @@ def int8(x: ArrayLike) -> jax.Array:
     return (jnp.round(wide / jnp.where(scale == 0, 1, scale)) * scale).astype(x.dtype)
 
 
-int8.defjvp(lambda primals, tangents: (int8(*primals), *tangents))
+int8.defjvp(lambda primals, tangents: (int8(*primals), tangents[0]))

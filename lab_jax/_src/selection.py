@@ -28,7 +28,9 @@ class Choice(NamedTuple):
 def _with_roles(params: PyTree, read: list[model.Leaf], *roles: model.Role) -> PyTree:
     arrays, structure = jax.tree.flatten(params)
     pairs = zip(read, arrays, strict=True)
-    return structure.unflatten(leaf.role in roles and is_floating(x) for leaf, x in pairs)
+    return jax.tree.unflatten(
+        structure, [leaf.role in roles and is_floating(x) for leaf, x in pairs]
+    )
 
 
 def default_mask(

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from _lossax.trees import Path, PyTree, leaf_name, map_with_paths, paths
 from lab_jax._src.export.packed import PackedArray, is_packed, unpack
@@ -66,7 +65,7 @@ def init(
     return replace(params, start), state
 
 
-def _refit(entry: Any, w: jax.Array, old_scale: ArrayLike) -> Any:
+def _refit(entry: Any, w: jax.Array, old_scale: Any) -> Any:
     """Returns a grid of the same form as `entry`, fitted to the latent weights."""
     grid, groups = grids.from_state(unbox(entry), w.shape)
     narrow = grid.scale.dtype if grid.scale.dtype.itemsize < 4 else None
@@ -82,7 +81,7 @@ def _refit(entry: Any, w: jax.Array, old_scale: ArrayLike) -> Any:
         case _:
             rule = rules.Ternary(sharing, None, isinstance(grid, grids.TwoScaleGrid), 1)
     fitted = grids.to_state(rules.fit(rule, groups, w.dtype, w, 1.0, None), groups)
-    return jax.tree.structure(entry).unflatten(jax.tree.leaves(fitted))
+    return jax.tree.unflatten(jax.tree.structure(entry), jax.tree.leaves(fitted))
 
 
 def upgrade_state(stored: PyTree, like: optax.OptState) -> optax.OptState:

@@ -79,7 +79,7 @@ def _step_quantized(
 ) -> tuple[jax.Array, Grid]:
     """Returns the update that takes q to the projection of w, and the new grid."""
     fitted = fit(rule, groups, q.dtype, w, d, grid)
-    grid = grids.map_groups(functools.partial(jnp.where, frozen), grid, fitted)
+    grid = grids.map_groups(lambda old, new: jnp.where(frozen, old, new), grid, fitted)
     target, stays = grids.project(grid, groups, w, q.dtype), frozen.all()
     if hardness is not None:
         before, after = hardness

@@ -24,7 +24,7 @@ def round_matrix(
 ) -> np.ndarray:
     """Quantizes (inputs, outputs) to evenly spaced codes, with a scale for each weight."""
     order = np.argsort(-np.diag(hessian))
-    w, scales, hessian = w[order], scales[order], np.float64(hessian)[np.ix_(order, order)]
+    w, scales, hessian = w[order], scales[order], hessian[np.ix_(order, order)].astype(float)
     hessian += _DAMPING * np.diag(hessian).mean() * np.eye(len(w))
     root = scipy.linalg.cholesky(scipy.linalg.inv(hessian)).astype(w.dtype)
     lowest, step, q = alphabet[0], alphabet[1] - alphabet[0], np.empty_like(w)
@@ -60,7 +60,7 @@ def gptq(
         for var in waiting.intersection(jaxpr.variables(eqn.invars)):
             side, packed = eqn.invars.index(var), nearest[names[var]]
             summed, _ = eqn.params["dimension_numbers"]
-            x = jnp.moveaxis(values[eqn.invars[1 - side]], summed[1 - side][0], -1)
+            x = jnp.moveaxis(jaxpr.read(values, eqn.invars[1 - side]), summed[1 - side][0], -1)
             x = x.reshape(-1, x.shape[-1])
             turn = np.transpose if summed[side] == (1,) else np.asarray
             w, scales = (

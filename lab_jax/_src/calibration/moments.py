@@ -63,14 +63,14 @@ def _widen(rows: jax.Array, indices: np.ndarray, matrix: int, width: int) -> jax
 
 class _Use(NamedTuple):
     path: Path
-    index: model.BlockIndex
+    block: model.BlockIndex
     transposed: bool  # Whether the call's inputs are the matrix's outputs, as in a lookup.
 
     def rows(
         self, seen: model.Activations, wanted: Collection[MatrixId], widths: tuple[int, ...]
     ) -> Iterator[tuple[int, jax.Array, jax.Array]]:
         """Yields each wanted matrix that the call uses, with its rows a and g."""
-        call, *indices = self.index
+        call, *indices = self.block
         matrices, inputs, outputs = (
             np.broadcast_to(x, call.loops + x.shape[len(call.loops) :]) for x in indices
         )
@@ -123,7 +123,9 @@ class Calibration:
 
         def loss(arrays: list[jax.Array]) -> tuple[jax.Array]:
             rest = iter(arrays)
-            params, data = structure.unflatten(next(rest) if _is_array(x) else x for x in leaves)
+            params, data = jax.tree.unflatten(
+                structure, [next(rest) if _is_array(x) else x for x in leaves]
+            )
             # Without a gradient, the reader cannot take the data for a kernel.
             data = jax.tree.map(lambda x: lax.stop_gradient(x) if _is_array(x) else x, data)
             value = self._loss_fn(params, data)
@@ -141,7 +143,7 @@ class Calibration:
             for use in found:
                 indices = (model.block_index(use, side, leaf.shape) for side in sides)
                 uses += [_Use(path, x, bool(i)) for i, x in enumerate(indices) if x is not None][:1]
-        calls = list(dict.fromkeys(use.index.call for use in uses))
+        calls = list(dict.fromkeys(use.block.call for use in uses))
 
         def run(arrays: list[jax.Array]) -> dict[int, model.Activations]:
             seen = model.capture(trace, arrays, calls)[1]
@@ -165,7 +167,7 @@ class Calibration:
             uses, run = self._pass(batch)
             seen = run([*filter(_is_array, jax.tree.leaves((self._params, batch)))])
             for use in uses:
-                rows = use.rows(seen[use.index.call.number], sums, self.sizes[use.path][1:])
+                rows = use.rows(seen[use.block.call.number], sums, self.sizes[use.path][1:])
                 for matrix, a, g in rows:
                     sums[use.path, matrix] = _add(sums[use.path, matrix], a, g)
             del seen

@@ -49,7 +49,7 @@ def _round_to_nearest(choice: Choice, leaf: Any) -> PackedArray:
     return encode(w.astype(jnp.result_type(leaf)), grid, groups, packing_axes(choice.leaf, groups))
 
 
-def _shrinkage(factor: jax.Array, rows: jax.Array, noise: float) -> jax.Array:
+def _shrinkage(factor: jax.Array, rows: jax.Array, noise: float) -> np.float32:
     return np.float32(
         max(noise * len(factor) / (noise * len(factor) + float(rows)), _LEAST_SHRINKAGE)
     )

@@ -100,7 +100,7 @@ class Matrix:
         """
         x = in_runs(x.astype(wide_dtype(x)))
         scale, _, offset = jax.tree.map(lambda s: s[None].astype(x.dtype), self.scales)
-        step, terms = spacing(self.alphabet), []
+        step, terms = self.alphabet[1] - self.alphabet[0], []
         for start, width in digits(self.words.shape[1]):
             inputs = x.reshape(*x.shape[:2], width, -1, 1)
             words = self.words[None, :, start : start + width]

@@ -84,7 +84,7 @@ class PackedArray:
         """Returns the array with its axes permuted; no bit moves."""
         shapes = (tuple(x[a] for a in permutation) for x in (self.shape, self.groups.block))
         axes = Axes(*(tuple(permutation.index(a) for a in role) for role in self.axes))
-        return dataclasses.replace(self, groups=Groups(*shapes), axes=axes)  # type: ignore[arg-type]
+        return dataclasses.replace(self, groups=Groups(*shapes), axes=axes)
 
     def group_scales(self) -> Scales:
         """Returns `scale`, `negative_scale` and `offset`."""

@@ -75,7 +75,7 @@ def _layers(kernel: PackedArray, starts: Sequence[Any], sizes: Sequence[int]) ->
     if not all(axis in stack and kernel.groups.block[axis] == 1 and sizes[axis] for axis in cut):
         return None
     for axis in cut:
-        options = {"slice_size": sizes[axis], "axis": stack.index(axis)}
+        options: dict[str, Any] = {"slice_size": sizes[axis], "axis": stack.index(axis)}
         kernel = jax.tree.map(
             functools.partial(lax.dynamic_slice_in_dim, start_index=starts[axis], **options), kernel
         )
@@ -85,11 +85,13 @@ def _layers(kernel: PackedArray, starts: Sequence[Any], sizes: Sequence[int]) ->
 def _slice(eqn: Equation, kernel: PackedArray) -> Results:
     if any(stride > 1 for stride in eqn.params["strides"] or ()):
         return None
-    return (part := _layers(kernel, eqn.params["start_indices"], _result(eqn).shape)) and [part]
+    part = _layers(kernel, eqn.params["start_indices"], _result(eqn).shape)
+    return None if part is None else [part]
 
 
 def _dynamic_slice(eqn: Equation, kernel: PackedArray, *starts: jax.Array) -> Results:
-    return (part := _layers(kernel, starts, _result(eqn).shape)) and [part]
+    part = _layers(kernel, starts, _result(eqn).shape)
+    return None if part is None else [part]
 
 
 def _split(eqn: Equation, kernel: PackedArray) -> Results:
@@ -135,11 +137,14 @@ def _scan(eqn: Equation, *operands: Any) -> Results:
 def _while(eqn: Equation, *operands: Any) -> Results:
     test, body = (as_program(eqn.params[key]) for key in ("cond_jaxpr", "body_jaxpr"))
     first, second = len(test.invars) - len(eqn.outvars), len(operands) - len(eqn.outvars)
-    return lax.while_loop(
-        lambda carry: _run(test, *operands[:first], *carry)[0],
-        lambda carry: _run(body, *operands[first:second], *carry),
-        unpack(list(operands[second:])),
-    )
+
+    def holds(carry: list[Any]) -> jax.Array:
+        return _run(test, *operands[:first], *carry)[0]
+
+    def step(carry: list[Any]) -> list[Any]:
+        return _run(body, *operands[first:second], *carry)
+
+    return lax.while_loop(holds, step, unpack(list(operands[second:])))
 
 
 def _cond(eqn: Equation, index: jax.Array, *operands: Any) -> Results:
@@ -202,11 +207,13 @@ def with_packed(apply_fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
 
         def on_arrays(*arrays: jax.Array) -> PyTree:
             rest = iter(arrays)
-            args, kwargs = structure.unflatten(next(rest) if is_packed(x) else x for x in leaves)
+            args, kwargs = jax.tree.unflatten(
+                structure, [next(rest) if is_packed(x) else x for x in leaves]
+            )
             return apply_fn(*args, **kwargs)
 
         shapes = (jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in packed)
         program, results = jaxpr.trace(on_arrays, *shapes)
-        return jax.tree.structure(results).unflatten(_run(program, *packed))
+        return jax.tree.unflatten(jax.tree.structure(results), _run(program, *packed))
 
     return apply

@@ -62,7 +62,7 @@ class Groups:
             return float(self.size)
         pairs = zip(self.leaf, self.block, strict=True)
         lengths = (np.minimum(n - np.arange(0, n, length), length) for n, length in pairs)
-        return np.float32(functools.reduce(np.multiply.outer, lengths, self.shards))
+        return self.shards * functools.reduce(np.multiply.outer, lengths).astype(np.float32)
 
     def spread(self, values: jax.Array) -> jax.Array:
         """Repeats one value per group until it broadcasts against the leaf."""
