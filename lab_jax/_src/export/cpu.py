@@ -1,7 +1,8 @@
 """Products with a packed matrix on a CPU. No other device enters this module.
 
-Each method is the fastest by a fifth or more for some batch. `planes` are a binary matrix's words,
-of shape `(1, runs, columns)`.
+Three methods work on the bits, each faster by a fifth or more for some batch. The fourth unpacks
+in blocks, which bounds the memory. `planes` are a binary matrix's words, of shape
+`(1, runs, columns)`.
 """
 
 import functools
@@ -19,7 +20,7 @@ from lab_jax._src.activations import sign
 from lab_jax._src.export.matrix import Matrix, in_runs
 from lab_jax._src.export.words import WORD_BITS, to_words
 
-_SMALL_BATCH = 8  # Beyond this, unpacking is faster than working on the bits.
+_TABLE_BATCH, _FUSED_BATCH = 8, 6  # Beyond these, unpacking is faster than working on the bits.
 _POPCOUNT_CHUNK = 16  # Inputs that share one pass over the kernel.
 _BLOCK_WEIGHTS = 2**21  # So many weights are unpacked at a time, and stay in the cache.
 
@@ -123,6 +124,8 @@ def multiply(x: jax.Array, matrix: Matrix, binary_inputs: bool) -> jax.Array:
         nan = jnp.where(jnp.isnan(x), x, 0).sum(1, keepdims=True)  # Integers cannot carry one.
         return (_by_popcount(x, planes).astype(x.dtype) + nan) * scale
     x = sign(x) if binary_inputs else x
-    if len(x) <= _SMALL_BATCH and matrix.is_affine:
-        return _by_tables(x, planes) * scale if binary else _by_fused_loop(x, matrix)
+    if binary and len(x) <= _TABLE_BATCH:
+        return _by_tables(x, planes) * scale
+    if matrix.is_affine and len(x) <= _FUSED_BATCH:
+        return _by_fused_loop(x, matrix)
     return _by_blocks(x, matrix)

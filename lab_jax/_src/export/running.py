@@ -30,6 +30,10 @@ def _result(eqn: Equation) -> Any:
     return jaxpr.aval(eqn.outvars[0])
 
 
+def _transpose(eqn: Equation, kernel: PackedArray) -> Results:
+    return [kernel.transpose(eqn.params["permutation"])]
+
+
 def _convert(eqn: Equation, kernel: PackedArray) -> Results:
     dtype = _result(eqn).dtype
     return [dataclasses.replace(kernel, dtype=dtype)] if is_floating(_result(eqn)) else None
@@ -155,9 +159,9 @@ def _cond(eqn: Equation, index: jax.Array, *operands: Any) -> Results:
 
 
 _RULES: dict[str, Callable[..., Results]] = {
-    "transpose": lambda eqn, kernel: [kernel.transpose(eqn.params["permutation"])],
+    "transpose": _transpose,
     "convert_element_type": _convert,
-    "stop_gradient": lambda eqn, kernel: [kernel],
+    "stop_gradient": _convert,
     "dot_general": _product,
     "gather": _lookup,
     "slice": _slice,
