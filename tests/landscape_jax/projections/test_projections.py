@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.datasets import load_sample_images
 
 import lab_jax
 import landscape_jax as lj
-from tests.landscape_jax.helpers import KEY, close, examples, flat, loss, mlp, normal
+from benchmarks.models import pretrained
+from tests.landscape_jax.helpers import KEY, close, cross_entropy, examples, flat, loss, mlp, normal
 
 A, B, C, D = (mlp(seed) for seed in range(4))
 coordinate = st.floats(-1, 2)
@@ -221,3 +223,21 @@ def test_a_constant_buffer_may_be_infinite():
     for projection in lj.random_plane(KEY, a, num=3), lj.pca_plane([a, b, c], num=3):
         surface = lj.evaluate(loss_fn, projection, trajectory=[b])
         assert np.isfinite([*surface["loss"].flat, *surface.trajectory.residuals]).all()
+
+
+@pytest.mark.pretrained
+def test_the_span_of_pretrained_resnet_18_holds_its_basin():
+    params, _ = pretrained.load(pretrained.RESNET18)
+    photos = np.stack(load_sample_images().images)[:, :, 106:533] / 255
+    photos = (photos - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    x = jax.image.resize(photos, (2, 128, 128, 3), "bilinear")
+    labels = jax.jit(pretrained.resnet)(params, x).argmax(-1)
+    value_fn = lambda p: cross_entropy(pretrained.resnet(p, x), labels)
+    plane = lj.random_plane(KEY, params, value_fn=value_fn, num=3)
+    near, far = (
+        lj.evaluate(value_fn, lj.along(*plane.basis, num=3, span=span))["loss"]
+        for span in (plane.axes[0][-1], 1)
+    )
+    sides = [0, 1, 1, 2], [1, 0, 2, 1]
+    print(f"span {plane.axes[0][-1]}: centre {near[1, 1]}, sides {near[sides]}; at 1 {far[sides]}")
+    assert near[1, 1] + 0.5 < near[sides].min() < near[sides].max() < far[sides].min()
