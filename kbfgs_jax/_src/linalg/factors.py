@@ -79,7 +79,7 @@ class Limited(NamedTuple):
 
     @classmethod
     def identity(cls, scale: jax.Array, size: int, memory: int) -> Self:
-        """Returns the identity times each of `scale`, with room for `memory` pairs."""
+        """Returns the identity times each of `scale`, to hold `memory` pairs."""
         empty = lambda *shape: jnp.zeros((len(scale), memory, *shape), scale.dtype)
         return cls(scale, empty(size), empty(size), empty())
 
