@@ -87,7 +87,7 @@ def kbfgs(
     weights move by about the rate. A leaf in no layer takes Adam's direction. Primes mark the last
     step, so the cap rises while a new batch still slopes down along that step, and falls once the
     step overshoots by more than τ, which is what an average step has gained. It starts at 0.003.
-    Neither the loss's level nor its scale matters, and no schedule is needed. A batch whose
+    Neither the loss's level nor its scale matters, and steps shrink by themselves. A batch whose
     gradient is not finite is skipped, and an entry that never had a gradient never moves.
 
     H_a and H_g follow the damped inverses of the second moments of the layer's inputs and of the

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from kbfgs_jax._src.linalg import block_bfgs
 from kbfgs_jax._src.linalg.bfgs import Pair, divide
 from kbfgs_jax._src.linalg.factors import Dense, Diagonal, Factor, Limited, all_finite, choose
-from kbfgs_jax._src.linalg.stacks import norm, unit
+from kbfgs_jax._src.linalg.stacks import inverse_norm, norm
 from kbfgs_jax._src.statistics.moments import InputMoment, Rows, StackStatistics
 from kbfgs_jax._src.statistics.slots import BlockShape
 
@@ -138,7 +138,7 @@ def gradient_moments(
         action = lambda s: gain * (other.times(s @ g, None) @ g.mT)
         return Moment(action, size / damping[:, 0] * jnp.square(g).sum(axis=2), _GRADIENT_WEIGHT)
 
-    gradient = unit(gradient)
+    gradient = gradient * inverse_norm(gradient)
     return moment(gradient, old.outputs), moment(gradient.mT, old.inputs)
 
 
@@ -151,20 +151,24 @@ def _pair(factor: Factor, v: jax.Array, moment: Moment) -> Pair:
 
 
 def update(
-    old: Curvature, moments: tuple[Moment, Moment], momentum: jax.Array, noise: jax.Array
+    old: Curvature,
+    moments: tuple[Moment, Moment],
+    momentum: jax.Array,
+    active: jax.Array,
+    noise: jax.Array,
 ) -> tuple[Curvature, jax.Array]:
     """Returns the curvature after one batch, and which factor updates were skipped.
 
     The pairs start from random mixtures of the momentum's columns and rows, so the factors learn
-    where the step goes. A layer whose `momentum` is zero is skipped.
+    where the step goes. Layers that are not `active` are skipped.
     """
-    factors, momentum = [old.inputs, old.outputs], unit(momentum)
+    factors, scale = [old.inputs, old.outputs], active * inverse_norm(momentum)
     memories = [x.steps.shape[1] for x in factors if isinstance(x, Limited)]
-    mixtures = noise[None, : min(*momentum.shape[1:], PAIRS, *memories)]
+    mixtures = scale * noise[None, : min(*momentum.shape[1:], PAIRS, *memories)]
     pairs, taken = {}, []
     for side, rows in enumerate((momentum.mT, momentum)):
         if isinstance(factor := factors[side], Diagonal):
-            measured = jnp.where(norm(momentum)[:, 0] > 0, 1 + moments[side].diagonal, jnp.nan)
+            measured = jnp.where(scale[:, 0] > 0, 1 + moments[side].diagonal, jnp.nan)
             factors[side], accepted = factor.average(measured, _DIAGONAL_DECAY)
             taken.append(accepted[None])
         else:

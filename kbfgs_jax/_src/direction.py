@@ -10,7 +10,7 @@ from kbfgs_jax._src.curvature import Curvature
 from kbfgs_jax._src.linalg.bfgs import divide
 from kbfgs_jax._src.linalg.block_bfgs import orthonormalizer, product
 from kbfgs_jax._src.linalg.factors import precondition
-from kbfgs_jax._src.linalg.stacks import norm, unit
+from kbfgs_jax._src.linalg.stacks import inverse_norm, norm
 
 _LEAST_CLIP = 0.01  # Below this share of the largest, a singular value may be mere rounding.
 _LARGEST_GAIN = 4.0  # The largest singular value, over that of an orthogonal matrix of equal norm.
@@ -50,17 +50,22 @@ def clip_singular_values(
 
 @functools.partial(jax.jit, static_argnames="lookup")
 def of_layers(
-    curvature: Curvature, momentum: jax.Array, gradient: jax.Array, noise: jax.Array, lookup: bool
+    curvature: Curvature,
+    momentum: jax.Array,
+    gradient_norm: jax.Array,
+    noise: jax.Array,
+    lookup: bool,
 ) -> tuple[jax.Array, Curvature]:
     """Returns clip(H_a M H_g) for a stack of layers, and the curvature with new top vectors."""
-    blocks = precondition(curvature.inputs, unit(momentum), curvature.outputs, precision=None)
+    blocks = precondition(curvature.inputs, momentum, curvature.outputs, precision=None)
+    blocks *= inverse_norm(momentum)
     blocks, top_vectors = clip_singular_values(blocks, curvature.top_vectors, noise)
     blocks *= momentum.shape[1 if lookup else 2] ** 0.5
     if lookup:  # The few rows of a table that a batch reads would take the length of them all.
         rows = jnp.linalg.norm(blocks, axis=2, keepdims=True)
         blocks *= _LARGEST_GAIN / jnp.maximum(rows, _LARGEST_GAIN)
     # At a set length, a layer whose gradient has stopped would follow its old momentum for ever.
-    blocks *= jnp.minimum(divide(norm(gradient), norm(momentum)), 1)
+    blocks *= jnp.minimum(divide(gradient_norm, norm(momentum)), 1)
     # H mixes entries. One that never had a gradient is frozen or pruned, and must stay.
     return jnp.where(momentum == 0, 0, blocks), curvature._replace(top_vectors=top_vectors)
 

@@ -45,7 +45,7 @@ def step(
     momentum = jax.tree.map(lambda m, g: _average(m, g, decay), state.momentum, gradients)
     nesterov = jax.tree.map(lambda m, g: _average(m, g, decay), momentum, gradients)
     m, g = network.to_blocks(nesterov), network.to_blocks(gradients)
-    noise = _noise(state.count, network)
+    noise, norms = _noise(state.count, network), {name: norm(x) for name, x in g.items()}
 
     def update_factors(carry: tuple[dict[str, Curvature], Counters]) -> tuple:
         factors, counters, statistics = dict(carry[0]), carry[1], network.statistics()
@@ -55,8 +55,8 @@ def step(
                 if name in statistics
                 else curvature.gradient_moments(old, g[name], m[name], noise, damping)
             )
-            active = m[name] * (norm(g[name]) > 0)
-            factors[name], skipped = curvature.update(old, moments, active, noise)
+            active = norms[name] > 0
+            factors[name], skipped = curvature.update(old, moments, m[name], active, noise)
             counters = counters.add("skipped_updates", skipped)
         return factors, counters
 
@@ -68,7 +68,7 @@ def step(
     blocks = {}
     for name, block in network.blocks.items():
         blocks[name], factors[name] = direction.of_layers(
-            factors[name], m[name], g[name], noise, block.lookup
+            factors[name], m[name], norms[name], noise, block.lookup
         )
     others, second_moments = _without_factors(state, nesterov, gradients, gradient_norm, network)
     directions = network.from_blocks(blocks, others)

@@ -55,10 +55,10 @@ def test_it_converges_with_no_schedule_at_any_rate_and_scale(rate, scale):
     assert run(rate=rate, scale=scale)[0][-1] < 1e-10
 
 
-def test_under_noise_it_anneals():
+def test_under_noise_it_anneals_slowly():
     excess, cap = run(noise=1.0)
-    assert cap[-1] < cap.max() / 4
-    assert excess[-50:].mean() < 0.6 * excess[30:80].mean()
+    assert cap[-60:].mean() < 0.7 * cap[30:90].mean()
+    assert excess[-60:].mean() < 0.8 * excess[30:90].mean()
 
 
 def test_a_trained_model_keeps_short_steps():

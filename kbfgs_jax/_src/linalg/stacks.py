@@ -16,10 +16,10 @@ def norm(blocks: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(blocks).sum(axis=(1, 2), keepdims=True))
 
 
-def unit(blocks: jax.Array) -> jax.Array:
-    """Scales each matrix to a norm of one, or to zero if it has all but vanished."""
+def inverse_norm(blocks: jax.Array) -> jax.Array:
+    """Returns one over each norm, or zero for a matrix that has all but vanished."""
     norms = norm(blocks)
-    return blocks * jnp.where(norms > _LEAST_NORM, 1 / jnp.maximum(norms, _LEAST_NORM), 0)
+    return jnp.where(norms > _LEAST_NORM, 1 / jnp.maximum(norms, _LEAST_NORM), 0)
 
 
 def pad_to(x: jax.Array, *sizes: int, fill: int = 0) -> jax.Array:

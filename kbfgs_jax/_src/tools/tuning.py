@@ -113,7 +113,8 @@ def tune(
     start = {"learning_rate": learning_rate, "damping": damping}
     for name, value in start.items():
         checks.check_number(name, value, lambda x: 0 < x < math.inf, "positive")
-    initial_state = jax.jit(kbfgs(**options).init)(params)
+    decay = optax.cosine_decay_schedule(1.0, steps)
+    initial_state = jax.jit(kbfgs(decay, **options).init)(params)
     held = list(itertools.islice(itertools.cycle(batches), steps + _JUDGING_BATCHES))
     if not held:
         raise ValueError("`batches` is empty. Pass a list or an iterator of training batches.")
@@ -121,7 +122,6 @@ def tune(
     @jax.jit
     def step(carry: tuple, batch: Any, learning_rate: jax.Array, damping: jax.Array) -> tuple:
         params, state = carry
-        decay = optax.cosine_decay_schedule(1.0, steps)
         tx = kbfgs(lambda count: learning_rate * decay(count), damping=damping, **options)
         _, gradients, value_fn = differentiate(lambda p: loss_fn(p, batch), params)
         updates, state = tx.update(gradients, state, params, value_fn=value_fn)
