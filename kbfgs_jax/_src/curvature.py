@@ -127,16 +127,16 @@ def gradient_moments(
 ) -> tuple[Moment, Moment]:
     """Returns the moments G H_g Gᵀ and Gᵀ H_a G. A diagonal factor takes them without H."""
     # As above, the damping follows how much the gradients agree, here from step to step.
-    damping = damping * jnp.clip(divide(norm(momentum), norm(gradient)), _LEAST_DAMPING, 1)
+    adapted = jnp.clip(divide(norm(momentum), norm(gradient)), _LEAST_DAMPING, 1) * damping
 
     def moment(g: jax.Array, other: Factor) -> Moment:
         size = g.shape[1]
         # Hutchinson's estimate of the trace needs no product of G with the whole of H.
         probes = noise[None, :, :size] @ g
         trace = jnp.sum(probes * other.times(probes, None), (1, 2), keepdims=True)
-        gain = divide(size / damping * len(noise), trace)
+        gain = divide(size / adapted * len(noise), trace)
         action = lambda s: gain * (other.times(s @ g, None) @ g.mT)
-        return Moment(action, size / damping[:, 0] * jnp.square(g).sum(axis=2), _GRADIENT_WEIGHT)
+        return Moment(action, size * jnp.square(g).sum(axis=2) / adapted[:, 0], _GRADIENT_WEIGHT)
 
     gradient = gradient * inverse_norm(gradient)
     return moment(gradient, old.outputs), moment(gradient.mT, old.inputs)

@@ -106,6 +106,7 @@ def transformation(
 def _warm(start: Callable[..., S], state: S, networks: Iterable[Network]) -> S:
     """Starts the factors from the mean of the networks' input moments."""
     mean: Any = None
+    network: Network
     for count, network in enumerate(networks, start=1):
 
         def measure(leaves: PyTree, curvature: dict, network: Network = network) -> PyTree:

@@ -25,7 +25,7 @@ from ._shared.optimizers import schedule
 
 _CHECKS = 4  # Measurements of the held-out loss during a run.
 _RANK = 8
-_IMAGENET = np.float32([[[[0.485, 0.456, 0.406]]], [[[0.229, 0.224, 0.225]]]])  # Mean, deviation.
+_IMAGENET = np.array([[[[0.485, 0.456, 0.406]]], [[[0.229, 0.224, 0.225]]]], "f")  # Mean, spread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +73,8 @@ def _tiny(run: Run, settings: Settings) -> FineTuning:
     text = run.text("python_docs")
     table = np.random.default_rng(0).normal(size=(len(text.vocabulary), 4)).astype(np.float32)
     loss = _next_token(lambda p, _, tokens: p["embedding"][tokens] @ p["embedding"].T)
-    splits = (_windows(tokens, settings.length) for tokens in (text.train, text.valid))
-    return FineTuning(loss, {"embedding": table}, {}, *splits, settings.batch_size, 1e-2)
+    train, valid = (_windows(tokens, settings.length) for tokens in (text.train, text.valid))
+    return FineTuning(loss, {"embedding": table}, {}, train, valid, settings.batch_size, 1e-2)
 
 
 def _smollm2(run: Run, settings: Settings, lora: bool = False) -> FineTuning:
@@ -83,12 +83,12 @@ def _smollm2(run: Run, settings: Settings, lora: bool = False) -> FineTuning:
     tokenizer = import_extra("tokenizers", "hub").Tokenizer.from_file(str(path)).compile()
     text = run.text("war_and_peace")
     strings = ("".join(text.vocabulary[i] for i in x[:400_000]) for x in (text.train, text.valid))
-    splits = [_windows(tokenizer.encode(string).ids, settings.length) for string in strings]
+    train, valid = (_windows(tokenizer.encode(x).ids, settings.length) for x in strings)
     params, config = pretrained.load(pretrained.SMOLLM2)
     params = jax.device_get(pretrained.stack(params, "model.layers"))
     if not lora:
         loss = _next_token(lambda p, _, tokens: pretrained.llama(p, tokens, config))
-        return FineTuning(loss, params, {}, *splits, settings.batch_size, 3e-4)
+        return FineTuning(loss, params, {}, train, valid, settings.batch_size, 3e-4)
 
     def adapter(layers: int, outputs: int, inputs: int) -> dict[str, Any]:
         a = np.random.default_rng(outputs).normal(size=(layers, _RANK, inputs)) / inputs**0.5
@@ -100,7 +100,9 @@ def _smollm2(run: Run, settings: Settings, lora: bool = False) -> FineTuning:
         return pretrained.llama(base | merged, tokens, config)
 
     adapters = {name: adapter(*x.shape) for name, x in params.items() if "self_attn" in name}
-    return FineTuning(_next_token(logits), adapters, params, *splits, settings.batch_size, 3e-3)
+    return FineTuning(
+        _next_token(logits), adapters, params, train, valid, settings.batch_size, 3e-3
+    )
 
 
 def _resnet18(run: Run, settings: Settings) -> FineTuning:
@@ -138,7 +140,7 @@ def _trainer(task: FineTuning, build: Callable, settings: Settings, seed: int) -
 
     jitted, loss = jax.jit(step, donate_argnums=0), jax.jit(task.loss)
 
-    def train(rate: float) -> dict[str, Any]:
+    def train(rate: float, _: Any) -> dict[str, Any]:
         random, fixed = np.random.default_rng(seed), jax.device_put(task.fixed)
 
         def draw(split: Batch) -> Batch:
@@ -156,7 +158,7 @@ def _trainer(task: FineTuning, build: Callable, settings: Settings, seed: int) -
             if count * _CHECKS % settings.steps < _CHECKS:
                 losses.append(measure(carry[0]))
         size = lambda tree: sum(x.nbytes for x in jax.tree.leaves(tree))
-        memory = compiled.memory_analysis()
+        memory: Any = compiled.memory_analysis()
         peak = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         return {"losses": losses, "state": size(carry[1]) / size(carry[0]), "peak": peak}
 
@@ -178,7 +180,7 @@ def main(run: Run, settings: Settings) -> None:
         rates = (times * task.usual_rate for times in settings.adamw_rates)
         arms = {"kbfgs()": (ours, 0.0)} | {f"AdamW, {x:.2g}": (theirs, x) for x in rates}
         for label, (train, rate) in arms.items():
-            found = run.arm(f"{name}, {label}", lambda _, train=train, rate=rate: train(rate))
+            found = run.arm(f"{name}, {label}", functools.partial(train, rate))
             first, *later = map(float, found["losses"])
             row = {"optimizer": label, "first": first, "highest later": max(later)}
             row |= {"last": later[-1], "state / parameters": found["state"]}

@@ -36,8 +36,8 @@ def init(params: PyTree, slots: Slots, first: FirstCurvature, previous: bool) ->
     def blank(block: BlockShape, count: int) -> Any:
         dense = block.inputs <= _WIDEST and not block.lookup
         shapes = (count, *[block.inputs] * (1 + dense)), (count, 1)
-        measured = InputMoment(*(jax.ShapeDtypeStruct(shape, slots.dtype) for shape in shapes))
-        found = jax.eval_shape(lambda measured: first(block, measured), measured)
+        zeros = lambda: InputMoment(*(jnp.zeros(shape, slots.dtype) for shape in shapes))
+        found = jax.eval_shape(lambda: first(block, zeros()))
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), found)
 
     curvature = {str(block): blank(block, count) for block, count in slots.counts.items()}

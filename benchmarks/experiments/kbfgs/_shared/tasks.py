@@ -89,14 +89,16 @@ class _Llama(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array, train: bool = False) -> jax.Array:
         d, normal, ones = self.width, nn.initializers.normal(0.02), nn.initializers.ones
-        layer = {f"self_attn.{name}_proj": (d, d) for name in "qkvo"}
+        layer: dict[str, Any] = {f"self_attn.{name}_proj": (d, d) for name in "qkvo"}
         layer |= {
             "mlp.gate_proj": (3 * d, d),
             "mlp.up_proj": (3 * d, d),
             "mlp.down_proj": (d, 3 * d),
         }
         layer |= {"input_layernorm": (d,), "post_attention_layernorm": (d,)}
-        shapes = {f"layers.{name}": (self.layers, *shape) for name, shape in layer.items()}
+        shapes: dict[str, Any] = {
+            f"layers.{name}": (self.layers, *shape) for name, shape in layer.items()
+        }
         shapes |= {"embed_tokens": (self.vocabulary, d), "norm": (d,)}
         params = {
             (key := f"model.{name}.weight"): self.param(
@@ -116,7 +118,7 @@ def _llama(run: Run, tiny: bool) -> Task:
 def _poisson(run: Run, tiny: bool) -> Task:
     """Δu = −2π² sin πx sin πy on the unit square, with u = 0 on its edge, by nested `jax.grad`."""
     width, random = 2 if tiny else 20, np.random.default_rng(0)
-    model = nn.Sequential([nn.Dense(width), nn.tanh, nn.Dense(width), nn.tanh, nn.Dense(1)])
+    model: Any = nn.Sequential([nn.Dense(width), nn.tanh, nn.Dense(width), nn.tanh, nn.Dense(1)])
 
     def points(count: int) -> tasks.Batch:
         inside, edge = random.uniform(size=(2, count, 2)).astype(np.float32)
@@ -130,7 +132,7 @@ def _poisson(run: Run, tiny: bool) -> Task:
         errors = jax.vmap(residual)(batch[0]) ** 2 + 100 * jax.vmap(u)(batch[1]) ** 2
         return {"loss": errors.mean()}, stats
 
-    init = lambda key: (model.init(key, jnp.zeros((1, 2))), {})
+    init: Any = lambda key: (model.init(key, jnp.zeros((1, 2))), {})
     return Task(init, loss, {"train": points(10_000), "test": points(2000)})
 
 
