@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 
 import kbfgs_jax
 import lab_jax
@@ -60,6 +61,16 @@ def test_kbfgs_under_loss_aware_takes_its_own_step_on_the_latent_weights():
         carry = one_step(*carry)
     assert len(np.unique(carry[0]["dense"]["kernel"])) == 2
     assert loss(carry[0], batch) < loss(params, batch)
+
+
+def test_the_monitor_around_lab_measures_at_the_quantized_weights():
+    tx, batch = landscape_jax.monitor_sharpness(lab_jax.lab(0.05), tolerance=1e-3), batch_at(0)
+    params, state = lab_jax.init(tx, make_params())
+    assert len(np.unique(params["dense"]["kernel"])) == 2
+    flat, unravel = ravel_pytree(params)
+    hessian = jax.jit(jax.hessian(lambda v: loss(unravel(v), batch)))(flat)
+    _, state = jax.jit(lambda *carry: step(tx, *carry, batch))(params, state)
+    assert state.sharpness == pytest.approx(np.linalg.eigvalsh(hessian)[-1], rel=1e-3)
 
 
 def test_kbfgs_trains_an_rbm_close_to_the_true_likelihood():

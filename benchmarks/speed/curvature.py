@@ -1,7 +1,9 @@
-"""Timings of `landscape_jax`'s curvature and RK2, beside PyHessian."""
+"""Timings of `landscape_jax`'s curvature and RK2, beside PyHessian, curvlinops and eigenthings."""
 
 import functools
+import json
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,14 +11,24 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import psutil
 from matplotlib.figure import Figure
 
 import landscape_jax
 
 from .. import peers
 from ..harness.timing import Timing
+from ..models import pretrained
+from ..models.tasks import cross_entropy
+from ..peers.curvature import PRODUCTS, TOLERANCES, loosest
 from ._bench import Bench
 from .landscape import _Problem, _problem
+
+# Each of these 33 words, with the space before it, is one token.
+_TEXT = (
+    "The shape of a loss says how far a step may go before it does harm and along most "
+    "directions a trained network is nearly flat but along a few it rises fast"
+)
 
 
 def eigenvalues(model: str, count: int, bench: Bench) -> None:
@@ -38,6 +50,12 @@ def eigenvalues(model: str, count: int, bench: Bench) -> None:
 
 
 def _pyhessian(problem: _Problem, model: str, k: int) -> tuple[Timing | None, list[Any]]:
+    answer = _in_pytorch("landscapes.eigenvalues", problem, model, k=k)
+    return (Timing(*answer[0]), answer[1]) if answer else (None, [])
+
+
+def _in_pytorch(target: str, problem: _Problem, model: str, **arguments: Any) -> Any:
+    """Calls a peer with the same weights and data."""
     inputs, labels = map(np.asarray, problem.data)
     weights = []
     for name, layer in sorted(jax.device_get(problem.network["params"]).items()):
@@ -48,10 +66,39 @@ def _pyhessian(problem: _Problem, model: str, k: int) -> tuple[Timing | None, li
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder, "network.npz"), np.moveaxis(inputs, -1, 1), labels, *weights)
-        answer = peers.call(
-            "torch", "landscapes.eigenvalues", device=device, model=model, path=str(path), k=k
-        )
-    return (Timing(*answer[0]), answer[1]) if answer else (None, [])
+        return peers.call("torch", target, device=device, model=model, path=str(path), **arguments)
+
+
+def spectra(model: str, count: int, bench: Bench) -> None:
+    """Beside curvlinops and hessian-eigenthings, each at its loosest setting that is accurate."""
+    problem, key = _problem(bench, model, count, steps=10), jax.random.key(0)
+    on = lambda function, **options: function(
+        problem.loss, problem.network, problem.data, key=key, **options
+    )
+    top = lambda tolerance: on(landscape_jax.hessian_eigenvalues, k=5, tolerance=tolerance).values
+    tolerance = loosest(top, TOLERANCES, exact := top(1e-3))
+    product = landscape_jax.hessian_product(
+        lambda p: problem.loss(p, problem.data), problem.network
+    )
+    counted = landscape_jax.top_eigenpairs(
+        jax.jit(product), problem.network, key=key, k=5, tolerance=tolerance
+    )
+    jobs = {
+        "top five": (lambda: top(tolerance), int(counted.steps)),
+        "trace": (lambda: on(landscape_jax.hessian_trace, samples=PRODUCTS), PRODUCTS),
+        "density": (lambda: on(landscape_jax.hessian_density, steps=PRODUCTS, samples=1), PRODUCTS),
+    }
+    theirs = bench.size != "smoke" and _in_pytorch(
+        "curvature.spectra", problem, model, exact=exact.tolist()
+    )
+    for job, (call, products) in jobs.items():
+        ours, work = bench.time(call, seconds=0), f"{job} of {problem.name}, {count:,} examples"
+        if not theirs:
+            bench.row(work, ours, products=products)
+        for name, (timing, its) in theirs[job].items() if theirs else ():
+            bench.row(
+                work, ours, {name: Timing(*timing)}, products=products, **{"its products": its}
+            )
 
 
 def measures(bench: Bench) -> None:
@@ -136,6 +183,39 @@ def monitor(bench: Bench) -> None:
     bench.row(f"plot_sharpness, {steps} points", bench.time(picture, seconds=0))
 
 
+def top_eigenvalue(bench: Bench) -> None:
+    """At `large`, the top eigenvalue to 1% of SmolLM2, stacked for `scan`; else of an MLP."""
+    import resource  # Not on Windows.
+
+    if bench.size == "large":
+        params, config = pretrained.load(name := pretrained.SMOLLM2)
+        params = pretrained.stack(params, "model.layers")
+        tokenizer = json.loads((pretrained.folder(name) / "tokenizer.json").read_bytes())
+        data: Any = np.array([[tokenizer["model"]["vocab"][f"Ġ{word}"] for word in _TEXT.split()]])
+        logits = lambda p, tokens: pretrained.llama(p, tokens[:, :-1], config)
+        loss = lambda p, tokens: cross_entropy(logits(p, tokens), tokens[:, 1:])
+    else:
+        name, _, loss, params, data = _problem(bench, "mlp", 32)
+    started, key = time.perf_counter(), jax.random.key(0)
+    top = landscape_jax.hessian_eigenvalues(loss, params, data, key=key, tolerance=0.01)
+    seconds = time.perf_counter() - started
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    # A second difference along the vector checks the value. This step changes the loss by 0.005.
+    step = float(np.sqrt(0.01 / top.values[0]))
+    at = jax.jit(lambda t, p, v: loss(optax.tree.add_scale(p, t, v), data))
+    losses = np.float64([at(t, params, top.vectors[0]) for t in (-step, 0.0, step)])
+    bench.rows.append(
+        {
+            "work": f"top eigenvalue of {name}",
+            "first call, s": seconds,
+            "process peak, MB": round(peak / 1e6),
+            "eigenvalue": top.values[0],
+            "residual": top.residuals[0],
+            "second difference": np.diff(losses, 2).item() / step**2,
+        }
+    )
+
+
 def rk2(bench: Bench) -> None:
     """A step with RK2 beside a plain one, which computes half the gradients."""
     count = bench.pick(100, 100, 1000)
@@ -165,8 +245,11 @@ def rk2(bench: Bench) -> None:
 CASES = {
     "eigenvalues-mlp": functools.partial(eigenvalues, "mlp", 1000),
     "eigenvalues-cnn": functools.partial(eigenvalues, "cnn", 200),
+    "spectra-mlp": functools.partial(spectra, "mlp", 1000),
+    "spectra-cnn": functools.partial(spectra, "cnn", 200),
     "measures": measures,
     "solvers": solvers,
     "monitor": monitor,
+    "top-eigenvalue": top_eigenvalue,
     "rk2": rk2,
 }
