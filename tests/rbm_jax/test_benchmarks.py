@@ -6,7 +6,7 @@ from sklearn.kernel_ridge import KernelRidge
 
 from benchmarks.data import datasets, features
 from benchmarks.errors import UsageError
-from benchmarks.experiments.rbm import _kernel, generate
+from benchmarks.experiments.rbm import _alignment, _kernel, generate
 
 IMAGES = np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
 
@@ -53,3 +53,20 @@ def test_eyeglasses_that_a_reconstruction_loses_are_counted():
     rows = generate._eyeglasses(images, made, None)
     assert [row["found in"] for row in rows] == [25, 25, 25, 0, 50, 0]
     assert [row["of faces with glasses"] for row in rows[1:4]] == [100, 100, 0]
+
+
+def test_an_alignment_is_read_as_people_save_it(tmp_path):
+    pytest.importorskip("Bio")
+    (path := tmp_path / "family.fasta").write_bytes(b"\xef\xbb\xbf>>a\r\nAc\r\n.X\r\n\r\n>b\nY-CA")
+    assert _alignment.read_fasta(path).tolist() == [[1, 2, 0, 0], [20, 0, 2, 1]]
+    for text, message in ((">a\nAC\n>b\nA", "not aligned"), (">a\nA1", "no amino"), ("", "no seq")):
+        path.write_text(text)
+        with pytest.raises(UsageError, match=message):
+            _alignment.read_fasta(path)
+
+
+def test_connected_correlations_are_covariances_between_sites():
+    found = _alignment.connected_correlations(np.array([[0, 1], [0, 1], [2, 3], [2, 1]]))
+    expected = np.zeros((21, 21))
+    expected[[0, 2], [1, 3]], expected[[0, 2], [3, 1]] = 1 / 8, -1 / 8
+    np.testing.assert_allclose(found, expected.ravel(), atol=1e-7)

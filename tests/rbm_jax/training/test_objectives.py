@@ -93,11 +93,4 @@ def test_default_training_fits_the_distribution_of_sharp_units(n):
 
     start.init_from_data(x)
     reference = [float(by_exact_gradient(start, rate)) for rate in (0.0175, 0.05)]
-    print(
-        n,
-        reference,
-        rbm_jax.log_likelihood(rbm, x).mean(),
-        np.abs(exact - x.mean(0)).max(),
-        np.abs(rbm.sample(KEY, 2000).mean(0) - exact).max(),
-    )
     assert rbm_jax.log_likelihood(rbm, x).mean() > max(reference) - 1
