@@ -13,8 +13,9 @@ as much as the average step so far has gained:
     cap ← cap · exp(0.2 (ρ + τ)),    τ = mean decrease of the loss a step / predicted decrease.
 
 A model that gains little, such as a trained one, thus keeps short steps, and τ fades as a run
-converges. Only gradients enter, and only in ratios: the loss's level and scale do not matter,
-and nothing is evaluated twice.
+converges. Once the slope is below a thousandth of the mean decrease, the rate fades with it, so
+that steps along rounding cannot undo an exact fit. Only gradients enter, and only in ratios: the
+loss's level and scale do not matter, and nothing is evaluated twice.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,7 @@ from kbfgs_jax._src.linalg.bfgs import divide
 FIRST_CAP = 0.003  # About what Adam at a fine-tuning rate of 1e-4 moves a unit with 1000 weights.
 _GAIN = 0.2  # The cap then changes over about as many steps as the momentum averages.
 _LARGEST_RATIO = 2.0  # Of |ρ + τ| and τ. Steps that only oscillate have ρ near −6, so they shrink.
+_NEGLIGIBLE = 1e-3  # Of the mean decrease. Like Adam's ε, it acts only on vanishing gradients.
 _PRIOR_STEPS = 20  # Added to the steps in the mean decrease, so that the first few earn little.
 
 
@@ -101,5 +103,8 @@ def update(
     cap = jnp.clip(state.cap, jnp.finfo(dtype).eps ** 2, jnp.maximum(learning_rate, FIRST_CAP))
     cap *= jnp.exp(_GAIN * jnp.where((slope > 0) & (gradient_norm > 0), change, 0))
     slopes = _by_leaf(jax.tree.map(_product, momentum, direction), dtype)
-    rate = jnp.minimum(learning_rate, cap)
+    # On separable data the slope fades to rounding but never turns, so the cap would stay high.
+    negligible = _NEGLIGIBLE * mean_decrease
+    ceiling = divide(jnp.abs(slopes.sum()) * gradient_norm, negligible)
+    rate = jnp.minimum(jnp.minimum(learning_rate, cap), jnp.where(negligible > 0, ceiling, jnp.inf))
     return StepSizeState(cap, decrease, best, rate, gradient_norm, direction, slopes, checksums)

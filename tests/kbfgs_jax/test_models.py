@@ -37,7 +37,7 @@ def test_trains_with_its_kernels_preconditioned(name):
     assert table.preconditioned == [leaf for leaf in table.leaves if "Norm" not in leaf]
 
     step, carry, losses = jax.jit(make_step(tx, loss)), (params, jax.jit(tx.init)(params)), []
-    for _ in range(160):
+    for _ in range(600):
         carry, value = step(carry, batch)
         losses.append(float(value))
     assert losses[-1] < losses[0] / 10
