@@ -17,6 +17,7 @@ class Trait(enum.Flag):
     PRODUCT = enum.auto()  # A contraction, linear in each of its two operands.
     LINEAR = enum.auto()  # Linear in all its operands together.
     OPAQUE = enum.auto()  # It has no reverse-mode derivative of its own.
+    TRANSPOSE_ONLY = enum.auto()  # A `custom_vjp` in forward mode, which cannot be evaluated.
 
 
 _GROUPS = {
@@ -38,6 +39,7 @@ _GROUPS = {
     Trait.POOL: "reduce_window_max reduce_window_min reduce_window_sum",
     Trait.PRODUCT: "conv_general_dilated dot_general",
     Trait.OPAQUE: "ffi_call pallas_call pure_callback while",
+    Trait.TRANSPOSE_ONLY: "call_hi_primitive_linearized custom_lin",
 }
 _TRAITS = {name: traits for traits, names in _GROUPS.items() for name in names.split()}
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from _lossax import jaxpr
 from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
 from landscape_jax._src.curvature import vectors
 from landscape_jax._src.curvature.vectors import Product
@@ -84,14 +85,13 @@ def hessian_product(
     params = jax.tree.map(lambda x: jnp.asarray(x, wide_dtype(x)), params)
     gradient = jax.grad(value_fn)
     with jax.default_matmul_precision(precision):
-        # H is symmetric, so either mode gives it. Forward mode cannot enter a `custom_vjp` that
-        # calls itself, as `odeint` does, and reverse mode cannot enter one with a `while_loop`.
-        try:
+        # H is symmetric, so either mode gives it. Forward mode is the cheaper, but cannot enter a
+        # `custom_vjp` that calls itself, as `odeint` does.
+        linear = jax.linearize(gradient, params)[1]
+        equations = jaxpr.all_equations(jaxpr.trace(linear, params)[0].eqns)
+        if any(jaxpr.has(eqn, jaxpr.Trait.TRANSPOSE_ONLY) for eqn in equations):
             transposed = jax.vjp(gradient, params)[1]
-            jax.eval_shape(transposed, params)
-            linear = lambda vector: transposed(vector)[0]
-        except ValueError:
-            linear = jax.linearize(gradient, params)[1]
+            return jax.default_matmul_precision(precision)(lambda vector: transposed(vector)[0])
     return jax.default_matmul_precision(precision)(linear)
 
 
