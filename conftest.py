@@ -1,5 +1,6 @@
 """Settings shared by the tests and the doctests."""
 
+import importlib.metadata
 import os
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import jax
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+# The tests spend their time compiling tiny programs, which these make several times quicker. XLA's
+# own passes still run. Later releases lack the second flag, and abort on it.
+QUICK = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
