@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from _lossax import checks
-from _lossax.replicas import AxisName
+from _lossax.replicas import AxisName, varying_like
 from _lossax.trees import Mask, PyTree, fill, floating, wide_dtype
 from kbfgs_jax._src.state import KBFGSState, PublishedState
 from kbfgs_jax._src.statistics import sharding
@@ -91,6 +91,7 @@ def transformation(
 
         def work(gradients: PyTree, state: S, params: PyTree) -> tuple[PyTree, S]:
             network.begin(params)
+            state = varying_like(state, gradients)  # A new state is typed as equal on all devices.
             wide = jax.tree.map(lambda g, p: g.astype(wide_dtype(p)), gradients, params)
             steps, new = step(wide, state, params, network)
             new = new._replace(count=optax.safe_increment(state.count))

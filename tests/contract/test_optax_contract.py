@@ -300,7 +300,8 @@ def test_18_tree_map_params(subject, params):
     shapes = []
     mapped = optax.tree.map_params(subject(), lambda x: shapes.append(x.shape) or x, state)
     chex.assert_trees_all_equal(mapped, state)
-    assert set(shapes) <= {leaf.shape for leaf in jax.tree.leaves(params)}
+    scales = optax.tree.get(state, "grids")  # LAB's documented exception.
+    assert set(shapes) <= {leaf.shape for leaf in jax.tree.leaves((params, scales))}
 
 
 def test_19_vmap_over_rates_and_params_equals_a_loop(family, params):

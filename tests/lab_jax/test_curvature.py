@@ -35,7 +35,7 @@ def run(tx, value_fn, steps):
     ids=["sgd", "muon", "adamax", "wrapped adamax", "wrapped adam", "adamw", "rmsprop"],
 )
 def test_any_optimizer_steps_the_latent_weights_and_lends_its_moment(inner, copies):
-    params, state = helpers.train(lab_jax.loss_aware(inner), W, 3)
+    params, state = helpers.train(lab_jax.loss_aware(inner, clip=np.inf), W, 3)
     w, inner_state, v, step = W, inner.init(W), 0, helpers.stepper(inner)
     for index in range(3):
         w, inner_state = step(w, inner_state, noise_like(W, index))
