@@ -18,7 +18,25 @@ plugins:
             docstring_options: {warnings: false}
 nav:
   - index.md
-  - Manual: [lab.md, quantize.md, kbfgs.md, rbm.md, landscape.md, porting.md, composing.md, scaling.md, benchmarks.md]
-  - Results: [results/lab.md, results/kbfgs.md, results/race.md, results/rbm.md, results/landscape.md]
+  - Manual:
+      - lab.md
+      - quantize.md
+      - kbfgs.md
+      - full-batch.md
+      - rbm.md
+      - landscape.md
+      - curvature.md
+      - rk2.md
+      - porting.md
+      - composing.md
+      - scaling.md
+      - benchmarks.md
+  - Results:
+      - results/lab.md
+      - results/kbfgs.md
+      - results/race.md
+      - results/pinn.md
+      - results/rbm.md
+      - results/landscape.md
   - Reference: [reference/lab.md, reference/kbfgs.md, reference/rbm.md, reference/landscape.md]
   - development.md
