@@ -5,6 +5,7 @@ import sys
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.stats
@@ -46,7 +47,8 @@ def _arrays(path: Path) -> dict[str, np.ndarray]:
             if missing := [key for key, name in names.items() if not name]:
                 held = ", ".join(file.files[:8]) or "nothing"
                 raise UsageError(f"{path} has no {', '.join(missing)}, but {held}: {remedy}")
-            members = [m for m in file.zip.infolist() if Path(m.filename).stem in names.values()]
+            archive: Any = file.zip
+            members = [m for m in archive.infolist() if Path(m.filename).stem in names.values()]
             if sum(member.file_size for member in members) > MAX_BYTES:
                 raise UsageError(
                     f"{path} unpacks to over {MAX_BYTES >> 30} GiB: save a part of it."

@@ -92,7 +92,7 @@ class Problem:
 
     def predict(self, layers: Layers) -> jax.Array:
         """Returns the solution on the reference's grid."""
-        return jax.vmap(jax.vmap(self.solution(layers)))(self.reference()[0])
+        return jax.vmap(jax.vmap(self.solution(layers)))(jnp.asarray(self.reference()[0]))
 
     def error(self, layers: Layers) -> jax.Array:
         """Returns the relative L2 error on the reference's grid."""
@@ -102,7 +102,9 @@ class Problem:
 
 def loss(terms: list[Term], layers: Layers) -> jax.Array:
     """Returns the weighted sum of the terms' mean squares."""
-    squares = (w * jnp.mean(jax.vmap(fn, (None, 0))(layers, x) ** 2) for fn, x, w in terms)
+    squares = (
+        w * jnp.mean(jax.vmap(fn, (None, 0))(layers, jnp.asarray(x)) ** 2) for fn, x, w in terms
+    )
     return functools.reduce(jnp.add, squares)
 
 

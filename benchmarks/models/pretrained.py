@@ -119,7 +119,7 @@ def llama(params: Params, tokens: jax.Array, config: Config) -> jax.Array:
         )
     eps, base = config["rms_norm_eps"], config.get("rope_theta", 1e4)
     queries = config["num_attention_heads"]
-    keys = config.get("num_key_value_heads", queries)
+    keys: Any = config.get("num_key_value_heads", queries)
 
     def block(p: Params, x: jax.Array) -> jax.Array:
         h = _rms_norm(p, "input_layernorm", x, eps)

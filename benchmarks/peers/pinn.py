@@ -32,7 +32,7 @@ def searching(terms: list[Term], tx: optax.GradientTransformationExtraArgs) -> S
     def step(layers: Layers, state: Any, _: float) -> tuple[Layers, Any]:
         value, grad = optax.value_and_grad_from_state(loss)(layers, state=state)
         updates, state = tx.update(grad, state, layers, value=value, grad=grad, value_fn=loss)
-        return optax.apply_updates(layers, updates), state  # type: ignore[return-value]
+        return optax.apply_updates(layers, updates), state
 
     # `optax.lbfgs` starts with weak types and shared buffers, which a donating step refuses.
     strong = lambda x: jnp.array(x, x.dtype)
@@ -102,8 +102,8 @@ def gauss_newton(terms: list[Term], like: Layers) -> Solver:
 
         def attempt(carry: tuple) -> tuple:
             damping, _, _, attempts = carry
-            factor = jax.scipy.linalg.cho_factor(gram + damping * jnp.eye(len(gram)), lower=True)
-            solve = functools.partial(jax.scipy.linalg.cho_solve, factor)
+            lower = jax.scipy.linalg.cho_factor(gram + damping * jnp.eye(len(gram)), lower=True)
+            solve = functools.partial(jax.scipy.linalg.cho_solve, lower)
             change = -solve(r) @ jacobian if wide else -solve(r @ jacobian)
             new, linear = over_points(lambda fn: fn, x + change), r + jacobian @ change
             ratio = jnp.where(new @ new < r @ r, (r @ r - new @ new) / (r @ r - linear @ linear), 0)
@@ -112,7 +112,7 @@ def gauss_newton(terms: list[Term], like: Layers) -> Solver:
             )
             return damping * factor, jnp.where(ratio > 0, change, 0), ratio > 0, attempts + 1
 
-        start = jnp.where(damping > 0, damping, 1e-2 * jnp.trace(gram)), 0 * x, False, 0
+        start: Any = jnp.where(damping > 0, damping, 1e-2 * jnp.trace(gram)), 0 * x, False, 0
         damping, change, *_ = jax.lax.while_loop(lambda c: ~c[2] & (c[3] < 8), attempt, start)
         return unravel(x + change), damping
 

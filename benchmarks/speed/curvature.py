@@ -139,7 +139,7 @@ def measures(bench: Bench) -> None:
 def solvers(bench: Bench) -> None:
     """The pure solvers, each compiled whole with its product."""
     problem = _problem(bench, "mlp", count := bench.pick(100, 100, 1000))
-    every = [
+    every: Any = [
         landscape_jax.estimate_trace,
         landscape_jax.estimate_diagonal,
         landscape_jax.estimate_density,
@@ -203,7 +203,7 @@ def top_eigenvalue(bench: Bench) -> None:
     # A second difference along the vector checks the value. This step changes the loss by 0.005.
     step = float(np.sqrt(0.01 / top.values[0]))
     at = jax.jit(lambda t, p, v: loss(optax.tree.add_scale(p, t, v), data))
-    losses = np.float64([at(t, params, top.vectors[0]) for t in (-step, 0.0, step)])
+    losses = np.array([at(t, params, top.vectors[0]) for t in (-step, 0.0, step)], float)
     bench.rows.append(
         {
             "work": f"top eigenvalue of {name}",

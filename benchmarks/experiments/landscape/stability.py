@@ -93,8 +93,8 @@ def main(run: Run, settings: Settings) -> None:
         for (above, below), name in zip(axes.T, settings.optimizers, strict=True):
             train = jax.jit(functools.partial(_train, settings, name))
             for rate in settings.adam_rates if name == "adam" else settings.rates:
-                compute = functools.partial(train, rate, key, *data)
-                history = run.arm(f"{name}, rate {rate:g}", lambda _, compute=compute: compute())
+                compute = functools.partial(lambda fn, rate, _: fn(rate, key, *data), train, rate)
+                history = run.arm(f"{name}, rate {rate:g}", compute)
                 losses, sharpness = history["loss"], history["sharpness"]
                 bound = landscape_jax.stability_bound(rate, name)  # type: ignore[arg-type]
                 above.semilogy(steps, losses, label=f"rate {rate:g}")

@@ -177,6 +177,12 @@ def normalized(vector: PyTree) -> tuple[PyTree, jax.Array]:
     return scaled(vector, _inverse(length)), peak * length
 
 
+@jax.jit
+def row(stack: PyTree, index: Any) -> PyTree:
+    """Returns one vector of a stack."""
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), stack)
+
+
 # These are compiled for each shape of leaf. A program for a whole tree would take far longer to
 # compile, and would hold scratch memory for all the leaves at once.
 _peak = jax.jit(lambda x: jnp.max(abs(x), initial=0))
@@ -201,12 +207,6 @@ def empty_stack(rows: int, like: PyTree) -> PyTree:
 def num_rows(stack: PyTree) -> int:
     """Returns how many vectors a stack holds."""
     return len(jax.tree.leaves(stack)[0])
-
-
-@jax.jit
-def row(stack: PyTree, index: Any) -> PyTree:
-    """Returns one vector of a stack."""
-    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), stack)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -243,5 +243,5 @@ def orthogonalize(
         rest = jax.tree.map(lambda x, rows: _subtract_row(x, part, rows, i), rest, stack)
         return turn + 1, rest, _add_at(parts, i, part)
 
-    parts = np.zeros(num_rows(stack), scalar_dtype(vector))
+    parts: Any = np.zeros(num_rows(stack), scalar_dtype(vector))
     return loop(lambda state: state[0] < 2 * count, remove, (small_before, vector, parts))[1:]
