@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow test-pretrained test-jaxpr lint docs
+.PHONY: demo test test-slow test-paper test-pretrained test-jaxpr lint docs
 
 demo: $(VENV)/.installed
 	$(BIN)/lossax demo $(ARGS)
@@ -12,7 +12,10 @@ test: $(VENV)/.installed-test
 	$(PYTEST) -m "not slow and not pretrained" $(ARGS)
 
 test-slow: $(VENV)/.installed-test
-	$(PYTEST) -m "slow and not pretrained" $(ARGS)
+	$(PYTEST) -m "slow and not pretrained and not paper" $(ARGS)
+
+test-paper: $(VENV)/.installed-test
+	$(PYTEST) -m paper $(ARGS)
 
 test-pretrained: $(VENV)/.installed-test
 	$(PYTEST) -m pretrained $(ARGS)

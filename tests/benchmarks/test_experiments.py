@@ -62,6 +62,7 @@ def test_smoke_runs_and_resumes_without_computing(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.paper
 @pytest.mark.parametrize("name", experiments.names())
 def test_paper_scale_traces_and_writes_nothing(name, tmp_path):
     module = experiments.load(name)
