@@ -17,8 +17,9 @@ test-slow: $(VENV)/.installed-test
 test-paper: $(VENV)/.installed-test
 	$(PYTEST) -m paper $(ARGS)
 
+# Real models spend their time running, so these keep the compiler's optimizations.
 test-pretrained: $(VENV)/.installed-test
-	$(PYTEST) -m pretrained $(ARGS)
+	XLA_FLAGS= $(PYTEST) -m pretrained $(ARGS)
 
 # The tests most exposed to JAX's release, for a quick look at another one.
 test-jaxpr: $(VENV)/.installed-test
