@@ -9,8 +9,6 @@ from _lossax.jaxpr import Program
 from landscape_jax._src.evaluation import sizing
 
 _MAX_THREADS = 16  # Each pads a chunk of its own, and a line has only 25 points.
-# When each core has a point of its own, splitting its loops over cores only makes them wait.
-ONE_CORE = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def threads(program: Program) -> int:

@@ -103,8 +103,9 @@ class Sweep:
         with ThreadPoolExecutor(len(tasks)) as pool:
             for traced, inputs, shared, size in self._prepared():
                 # Compiled here, since JAX's settings, such as x64, belong to the calling thread.
-                run = _run_on_one_core if self._threads > 1 else _run
-                compiled = run.lower(traced, self._parallelism, inputs, shared, *tasks[0]).compile()
+                compiled = _run.lower(
+                    traced, self._parallelism, inputs, shared, *tasks[0]
+                ).compile()
                 call = functools.partial(_fetch, compiled, (inputs, shared))
                 results = pool.map(call, tasks) if len(tasks) > 1 else map(call, tasks)
                 yield jax.tree.map(join, *results), size
@@ -201,7 +202,6 @@ def _at_points(
 
 
 _run = jax.jit(_at_points, static_argnums=(0, 1))
-_run_on_one_core = jax.jit(_at_points, static_argnums=(0, 1), compiler_options=cpu.ONE_CORE)
 
 
 def _on_each_device(fn: Callable[..., Any], mesh: Mesh | None, inputs: Any, outputs: Any) -> Any:
