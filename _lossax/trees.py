@@ -73,6 +73,13 @@ def is_floating(leaf: Any) -> bool:
     return isinstance(leaf, float) if dtype is None else jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_inexact(leaf: Any) -> bool:
+    """Whether a leaf is floating, real or complex. Equinox modules also hold functions."""
+    if hasattr(leaf, "dtype"):
+        return jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return isinstance(leaf, float | complex)
+
+
 def floating(tree: PyTree, like: PyTree) -> PyTree:
     """Replaces by `None` each leaf that is not floating in `like`."""
     return jax.tree.map(lambda p, x: x if is_floating(p) else None, like, tree)

@@ -5,12 +5,11 @@ import re
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from _lossax.model.leaf import Role, Shape
 from _lossax.model.state import pieces, state_indices
-from _lossax.trees import Path, PyTree, owners, paths
+from _lossax.trees import Path, PyTree, is_inexact, owners, paths
 
 _BIAS = re.compile(r"(\w+_)?bias(es)?(_\w+)?|offset")
 _SHORT_BIAS = re.compile(r"b_?\d*|beta")  # These also name matrices, as in LoRA's `a @ b`.
@@ -45,11 +44,6 @@ class Named(NamedTuple):
     module: str  # The name or class of the layer that holds it, in lower case.
     style: Style
     bias: Path | None  # The pieces of the bias beside it.
-
-
-def _is_weight(leaf: Any) -> bool:
-    dtype = getattr(leaf, "dtype", None)
-    return isinstance(leaf, float) if dtype is None else jnp.issubdtype(dtype, jnp.inexact)
 
 
 def _is_equinox_layer(node: Any) -> bool:
@@ -100,7 +94,7 @@ def read_names(params: PyTree) -> tuple[list[Named], Modules]:
     """Returns what each leaf's name says, and the tree's weights by module."""
     keyed, state = jax.tree.leaves_with_path(params), state_indices(params)
     split = [pieces(path) for path in paths(params)]
-    shapes = {path: np.shape(x) for path, (_, x) in zip(split, keyed, strict=True) if _is_weight(x)}
+    shapes = {path: np.shape(x) for path, (_, x) in zip(split, keyed, strict=True) if is_inexact(x)}
     modules: Modules = {}
     for path, shape in shapes.items():
         for depth in range(len(path)):
@@ -113,7 +107,7 @@ def read_names(params: PyTree) -> tuple[list[Named], Modules]:
         name, bias = path[-1].lower() if path else "", biases.get(path)
         module = next((piece for piece in reversed(path[:-1]) if not piece.isdigit()), "")
         module = (module if owner is None else type(owner).__name__).lower()
-        if i in state or not _is_weight(leaf):
+        if i in state or not is_inexact(leaf):
             role = Role.STATISTIC if i in state else Role.OTHER
         elif path in is_bias:
             role = Role.BIAS

@@ -25,8 +25,7 @@ def tokenize(model: str, text: str, count: int) -> np.ndarray:
     file = pretrained.folder(model) / "tokenizer.json"
     if not file.is_file():
         raise UsageError(f"{model} has no tokenizer.json: save it with a fast tokenizer.")
-    tokenizer = import_extra("tokenizers", "hub").Tokenizer.from_file(str(file))
-    tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
+    tokenizer = import_extra("tokenizers", "hub").Tokenizer.from_file(str(file)).compile()
     ids = tokenizer.encode(text[: count * _CHARACTERS_PER_TOKEN], add_special_tokens=False).ids
     return np.array(ids[:count], np.int32)
 

@@ -10,16 +10,9 @@ from numpy.typing import ArrayLike
 
 from _lossax import model
 from _lossax.sharding import to_numpy
-from _lossax.trees import PyTree, named_leaves, owners, wide_dtype
+from _lossax.trees import PyTree, is_inexact, named_leaves, owners, wide_dtype
 
 _PIECE = 2**16  # Entries of a leaf that are widened to float64 at a time.
-
-
-def is_inexact(leaf: Any) -> bool:
-    """Whether a leaf is floating, real or complex. Equinox modules also hold functions."""
-    if hasattr(leaf, "dtype"):
-        return jnp.issubdtype(leaf.dtype, jnp.inexact)
-    return isinstance(leaf, float | complex)
 
 
 def refuse_packed(tree: PyTree, indices: Iterable[int]) -> None:

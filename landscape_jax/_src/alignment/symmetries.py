@@ -10,10 +10,10 @@ import numpy as np
 from _lossax import jaxpr
 from _lossax.jaxpr import Equation, Trait
 from _lossax.jaxpr.traced import Traced, trace
-from _lossax.trees import PyTree, named_leaves
+from _lossax.trees import PyTree, is_inexact, named_leaves
 from landscape_jax._src.axes.labels import Axes, Axis, fix, fresh
 from landscape_jax._src.axes.rules import follow
-from landscape_jax._src.leaves import is_inexact, put, take
+from landscape_jax._src.leaves import put, take
 
 AxisSpec: TypeAlias = str | Sequence[tuple[Any, int]] | Mapping[str, Any] | None
 Spec: TypeAlias = dict[str, tuple[AxisSpec, ...]]

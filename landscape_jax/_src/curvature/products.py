@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from _lossax import jaxpr
-from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
+from _lossax.trees import Mask, PyTree, is_inexact, resolve_mask, wide_dtype
 from landscape_jax._src.curvature import vectors
 from landscape_jax._src.curvature.vectors import Product
-from landscape_jax._src.leaves import is_inexact, put, take, weight_indices, zero_direction
+from landscape_jax._src.leaves import put, take, weight_indices, zero_direction
 
 Likelihood: TypeAlias = Literal["categorical", "bernoulli", "gaussian"]
 

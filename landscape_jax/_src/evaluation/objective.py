@@ -14,13 +14,13 @@ from _lossax.checks import check_count
 from _lossax.io.fingerprints import fingerprint
 from _lossax.jaxpr.traced import trace
 from _lossax.sharding import to_numpy
-from _lossax.trees import PyTree, is_key, named_leaves, wide_dtype
+from _lossax.trees import PyTree, is_inexact, is_key, named_leaves, wide_dtype
 from landscape_jax._src.evaluation import batch_norm, sizing
 from landscape_jax._src.evaluation.batch_norm import BatchFn, statistic_indices, with_statistics
 from landscape_jax._src.evaluation.data import Dataset, LossFn, with_batch
 from landscape_jax._src.evaluation.statistics import Statistics
 from landscape_jax._src.evaluation.sweep import Sweep
-from landscape_jax._src.leaves import is_inexact, placed_like, put, take
+from landscape_jax._src.leaves import placed_like, put, take
 from landscape_jax._src.projections.projection import Projection, differing_leaves
 
 Policy: TypeAlias = Literal["repair", "recompute", "interpolate", "fixed", "batch"]

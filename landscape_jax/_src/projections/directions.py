@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from _lossax import model
-from _lossax.trees import Mask, PyTree, resolve_mask, wide_dtype
-from landscape_jax._src.leaves import is_inexact, put, refuse_packed, zero_direction
+from _lossax.trees import Mask, PyTree, is_inexact, resolve_mask, wide_dtype
+from landscape_jax._src.leaves import put, refuse_packed, zero_direction
 
 Normalization: TypeAlias = Literal["filter", "layer"] | None
 FilterAxes: TypeAlias = Mapping[str, int | Sequence[int]]

@@ -12,8 +12,8 @@ import numpy as np
 
 from _lossax.checks import check_count
 from _lossax.sharding import to_numpy
-from _lossax.trees import PyTree, check_alike, named_leaves, wide_dtype
-from landscape_jax._src.leaves import gram, is_inexact, put, refuse_packed, take
+from _lossax.trees import PyTree, check_alike, is_inexact, named_leaves, wide_dtype
+from landscape_jax._src.leaves import gram, put, refuse_packed, take
 
 Num: TypeAlias = int | Sequence[int]
 Span: TypeAlias = float | Sequence[float] | Sequence[Sequence[float]]
